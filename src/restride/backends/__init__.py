@@ -1,0 +1,1 @@
+"""One profile per vendor. No vendor's name appears outside this package."""

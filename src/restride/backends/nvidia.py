@@ -1,0 +1,53 @@
+"""NVIDIA GPUs. The tile rules were measured on an H100."""
+
+from dataclasses import replace
+
+import torch
+
+from restride.backends.profile import Backend, Tile
+
+KIB, MIB = 1 << 10, 1 << 20
+
+PROFILE = Backend(
+    name="nvidia",
+    device_type="cuda",
+    dispatch_key="CUDA",
+    warp_size=32,
+    max_warps=32,
+    max_programs=2**31 - 1,
+    max_pointer_inputs=8,
+    cache_bytes=25 * MIB,
+    line_bytes=128,
+    stage_bytes=64 * KIB,
+    pointer_tables=True,
+    atomic_types=frozenset({"float32", "float64", "int32", "int64"}),
+    vectors=Tile(warps=4, depth=2),
+    scalars=Tile(warps=4, depth=8),
+    rows=Tile(warps=4, depth=4),
+    transposing=Tile(warps=4, depth=4),
+    staged=Tile(warps=4, depth=32),
+    scanned=Tile(warps=4, depth=16),
+    atomics=Tile(warps=4, depth=4),
+    segments=Tile(warps=2, depth=4),
+    owners=Tile(warps=4, depth=4),
+    stage_run_bytes=32,
+    chunk_length=64,
+    max_join_launches=4,
+    max_owner_entries=2048,
+    max_owner_programs=16384,
+    max_counted_entries=8192,
+    min_sorted_row_bytes=256,
+    min_sorted_bytes=32 * MIB,
+    min_bytes=8 * MIB,
+    min_bytes_per_input=2 * MIB,
+)
+
+
+def is_present() -> bool:
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def fitted(device: torch.device) -> Backend:
+    """The profile, with this chip's own cache size."""
+    # Data that every multiprocessor reads is held once in each half of a partitioned L2.
+    return replace(PROFILE, cache_bytes=torch.cuda.get_device_properties(device).L2_cache_size // 2)

@@ -1,0 +1,56 @@
+"""`Backend`: all that the engine knows about a kind of device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """How much work one program takes."""
+
+    warps: int
+    depth: int  # independent accesses that each thread keeps in flight
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device_type: str
+    dispatch_key: str
+
+    # Limits.
+    warp_size: int
+    max_warps: int
+    max_programs: int  # per launch; past it, each program loops over several tiles
+    max_pointer_inputs: int  # inputs of a join that one launch takes as arguments
+    cache_bytes: int  # what stays in the last-level cache while other data streams past it
+    line_bytes: int
+    stage_bytes: int  # what a program may hold on chip to look up or scan; 0 without `tl.gather`
+
+    # Abilities.
+    pointer_tables: bool  # a kernel may follow addresses that it loads from memory
+    atomic_types: frozenset[str]
+
+    # Tile rules.
+    vectors: Tile  # flat walks in 16-byte accesses
+    scalars: Tile  # flat walks an element at a time
+    rows: Tile
+    transposing: Tile
+    staged: Tile  # `warps` is the least; a long row takes more
+    scanned: Tile  # the same
+    atomics: Tile
+    segments: Tile
+    owners: Tile
+    stage_run_bytes: int  # the shortest contiguous run worth staging
+    chunk_length: int  # entries of one target that a program sums before others must help
+
+    # Where one schedule overtakes another.
+    max_join_launches: int  # more than this, and a table is cheaper
+    max_owner_entries: int  # an index that every program can afford to read whole
+    max_owner_programs: int
+    max_counted_entries: int  # sorting by counting is quadratic, but takes one launch
+    min_sorted_row_bytes: int  # narrower rows cost less to add atomically than to sort
+    min_sorted_bytes: int  # and so do smaller calls
+
+    # Calls that the drop-in leaves to PyTorch, which spends less host time on them.
+    min_bytes: int
+    min_bytes_per_input: int

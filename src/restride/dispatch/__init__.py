@@ -1,0 +1,1 @@
+"""The ways into the engine: ATen overrides, direct calls and `explain`."""

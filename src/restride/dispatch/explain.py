@@ -1,0 +1,91 @@
+"""`explain`: what the engine would do with a call."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from restride.backends import detect
+from restride.backends.profile import Backend
+from restride.dispatch import direct, overrides
+from restride.dispatch.call import lower, split_arguments
+from restride.errors import Invalid, Unsupported
+from restride.kernels.emitter import bind
+from restride.ops import OPERATORS, Operator
+from restride.planner import make_plan
+from restride.planner.plan import Launch, Sort
+from restride.runtime import private
+
+BY_OVERLOAD = {overload: operator for operator in OPERATORS.values() for overload in operator.overloads}
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """Describe the plan for each restride operator that `function(*args, **kwargs)` reaches.
+
+    The text gives the merged axes, the schedule, the tile, the bytes and the generated source. It is
+    for reading, and its layout may change. restride's operators are planned and not run: they return
+    zeros, and leave `out=` and in-place operands as they are. Meta tensors are enough.
+    """
+    with _Explainer() as explainer:
+        direct.TORCH_TWINS.get(function, function)(*args, **kwargs)
+    name = getattr(function, "__name__", "the function")
+    return "\n".join(explainer.lines) or f"{name} reaches none of restride's operators: {', '.join(OPERATORS)}"
+
+
+class _Explainer(private.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        overload = func.name().removeprefix("aten::")
+        if (operator := BY_OVERLOAD.get(overload)) is None:
+            return func(*args, **kwargs)
+        arguments, out = overrides.engine_arguments(overload, args, kwargs)
+        try:
+            direct.require_plain(arguments, out)
+            lowering = lower(operator, arguments, out)
+        except (Invalid, Unsupported) as refusal:
+            self.lines.append(f"{operator.name}: pytorch ({refusal})")
+            return func(*args, **kwargs)
+        device = split_arguments(arguments)[0][0].device
+        backend = detect.for_device(device) or detect.REFERENCE
+        plan = make_plan(lowering.transfers, backend, torch.are_deterministic_algorithms_enabled())
+        least = sum(transfer.least_bytes() for transfer in lowering.transfers if 0 not in transfer.shape)
+        self.lines += [
+            f"{operator.name}: {plan.schedule}",
+            f"  back end     {backend.name}{_routing_note(operator, arguments, backend, device)}",
+            f"  bytes        {least:,} to move, {plan.scratch_bytes:,} of scratch",
+        ]
+        for number, step in enumerate(plan.steps, 1):
+            self.lines += [f"\nstep {number}: {step.schedule}", *_describe(step, backend)]
+        _, shape, strides, dtype, _ = lowering.result
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_() if out is None else out
+
+
+def _routing_note(operator: Operator, args: tuple[Any, ...], backend: Backend, device: torch.device) -> str:
+    if detect.for_device(device) is None:
+        return f" (planned only: no back end runs on {device.type} here)"
+    default = overrides.Routing(backend, frozenset(OPERATORS), backend.min_bytes, backend.min_bytes_per_input)
+    routing = overrides.active() or default
+    if operator.name not in routing.operators:
+        return " (excluded: the drop-in leaves this call to PyTorch)"
+    return " (below min_bytes: the drop-in leaves this call to PyTorch)" if routing.is_small(operator, args) else ""
+
+
+def _describe(step: Launch | Sort, backend: Backend) -> Iterator[str]:
+    if isinstance(step, Sort):
+        yield f"  torch.sort of {step.length:,} {step.keys.dtype.name} keys"
+        return
+    transfer, tiling, bound = step.transfer, step.tiling, bind(step, backend.max_programs)
+    special = "" if transfer.axis is None else f", {'indexed' if transfer.index else 'joined'} on axis {transfer.axis}"
+    yield f"  merged axes  {transfer.shape}{special}"
+    views = {"target": transfer.target, "source": transfer.sources and transfer.source, "index": transfer.index}
+    for name, view in views.items():
+        if view:
+            others = len(transfer.sources) - 1 if name == "source" else 0
+            yield f"  {name:<13}{view.dtype.name}, strides {view.strides}" + (f", and {others:,} more" if others else "")
+    yield f"  tile         {tiling.height} x {tiling.width} over axes {tiling.rows} x {tiling.columns}, {tiling.warps} warps"
+    yield f"  grid         {bound.programs:,} programs, {64 if step.wide_offsets else 32}-bit offsets\n"
+    yield bound.kernel.source

@@ -1,0 +1,99 @@
+"""Turning the drop-in on and off: `enable`, `disable` and `use`."""
+
+import contextlib
+import difflib
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import torch
+
+from restride.backends import detect
+from restride.dispatch import overrides
+from restride.dispatch.overrides import Routing
+from restride.ops import OPERATORS
+
+Names = str | Iterable[str] | None
+
+KNOWN_NAMES = {name: operator.name for operator in OPERATORS.values() for name in (operator.name, *operator.aliases)}
+
+# The process's own setting, then each open `use` block's. The last is in force on every thread,
+# because autograd runs the backward pass on threads of its own.
+_scopes: dict[object, Routing | None] = {"process": None}
+
+
+def enable(*, include: Names = None, exclude: Names = None, min_bytes: int | None = None) -> None:
+    """Serve PyTorch's data-movement operators with restride's kernels, in the whole process.
+
+    Args:
+        include: the operators to serve; by default all of them.
+        exclude: operators to leave to PyTorch.
+        min_bytes: smaller calls may go to PyTorch, and 0 sends every call to restride. By default
+            the back end decides. 16-bit and deterministic sums are served at any size.
+    """
+    _set_innermost(_routing(include, exclude, min_bytes))
+
+
+def disable() -> None:
+    """Give every operator back to PyTorch. Inside a `use` block, this lasts until the block ends."""
+    _set_innermost(None)
+
+
+@contextlib.contextmanager
+def use(*, include: Names = None, exclude: Names = None, min_bytes: int | None = None) -> Iterator[None]:
+    """`enable` for the length of a block. The setting before it comes back however the block ends."""
+    routing, scope = _routing(include, exclude, min_bytes), object()
+    try:
+        with overrides.lock:
+            _scopes[scope] = routing
+            _apply()
+        yield
+    finally:
+        with overrides.lock:
+            del _scopes[scope]
+            _apply()
+
+
+def _set_innermost(routing: Routing | None) -> None:
+    with overrides.lock:
+        _scopes[next(reversed(_scopes))] = routing
+        _apply()
+
+
+def _apply() -> None:
+    routing = next(reversed(_scopes.values()))
+    if routing != overrides.active():
+        overrides.install(routing)
+
+
+def _routing(include: Names, exclude: Names, min_bytes: int | None) -> Routing | None:
+    operators = (frozenset(OPERATORS) if include is None else _operators(include)) - _operators(exclude or ())
+    if min_bytes is not None and (isinstance(min_bytes, bool) or not isinstance(min_bytes, int)):
+        raise TypeError(f"min_bytes must be an int, not {min_bytes!r}")
+    if min_bytes is not None and min_bytes < 0:
+        raise ValueError(f"min_bytes must be 0 or more, not {min_bytes}")
+    backend = detect.current()
+    if backend is None:
+        _warn_once(f"{detect.NO_BACKEND} PyTorch's own operators stay in place.")
+        return None
+    if not hasattr(torch.library, "get_kernel"):
+        raise RuntimeError(f"restride's drop-in needs torch 2.9 or newer, and this is {torch.__version__}")
+    if min_bytes is None:
+        return Routing(backend, operators, backend.min_bytes, backend.min_bytes_per_input)
+    return Routing(backend, operators, min_bytes, 0)
+
+
+def _operators(names: str | Iterable[str]) -> frozenset[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"operators are given by name, such as 'gather', not as {name!r}")
+        if name not in KNOWN_NAMES:
+            [nearest] = difflib.get_close_matches(name.lower(), KNOWN_NAMES, n=1, cutoff=0)
+            raise ValueError(f"unknown operator {name!r}; did you mean {nearest!r}? There are: {', '.join(KNOWN_NAMES)}")
+    return frozenset(KNOWN_NAMES[name] for name in names)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

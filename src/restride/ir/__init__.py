@@ -1,0 +1,1 @@
+"""The description of a data movement, and its geometry. Plain Python: no torch, no Triton."""

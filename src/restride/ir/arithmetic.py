@@ -1,0 +1,33 @@
+"""Integer arithmetic that the host does on a kernel's behalf."""
+
+INT32_LIMIT = 2**31
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_above(value: int) -> int:
+    """The smallest power of two that is at least `value`."""
+    return 1 << (value - 1).bit_length()
+
+
+def power_below(value: int) -> int:
+    """The largest power of two that is at most `value`, and 1 for anything smaller."""
+    return 1 << max(value.bit_length() - 1, 0)
+
+
+def signed(value: int, bits: int) -> int:
+    """The two's-complement reading of the low `bits` bits."""
+    half = 1 << (bits - 1)
+    return (value + half) % (2 * half) - half
+
+
+def division_constants(divisor: int) -> tuple[int, int]:
+    """(magic, shift) with `n // divisor == ((n * magic >> 32) + n) >> shift` for every n below 2**31.
+
+    GPUs have no integer divider; this is Granlund and Montgomery's replacement. The magic number
+    is unsigned, and is returned as the int32 with the same bits.
+    """
+    shift = (divisor - 1).bit_length()
+    return signed((((1 << shift) - divisor) << 32) // divisor + 1, 32), shift

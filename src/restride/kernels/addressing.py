@@ -1,0 +1,101 @@
+"""The text that depends on rank and strides: coordinates, offsets and masks. Templates call these."""
+
+from restride.kernels.structure import Structure
+
+
+def triton_type(name: str) -> str:
+    """Triton's name for a torch type. A bool is a byte in memory."""
+    return "uint8" if name == "bool" else name
+
+
+class Addressing:
+    """See Note [Rows, columns and outer axes]. Counter `row` over axes 0 and 1 splits into `row0` and `row1`."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        self._tiling = structure.tiling
+        self._views = dict(structure.views)
+        self._outer = structure.tiling.outer(structure.rank)
+
+    def walk(self, tile: str = "tile", split_rows: bool = True) -> str:
+        """Lines that turn a tile's number into its rows, its columns and their masks."""
+        structure, tiling = self._structure, self._tiling
+        parts = ["row_tile"] if structure.one_column_tile else ["column_tile", "row_tile"]
+        parts = [*(reversed(parts) if tiling.slabs else parts), *(["outer"] if self._outer else [])]
+        lines = _peel(tile, [(part, f"{part}s") for part in parts])
+        lines += self._split("outer", self._outer)
+        row_tile = tile if len(parts) == 1 else "row_tile"
+        lines.append(f"row = {row_tile} * {tiling.height} + tl.arange(0, {tiling.height})[:, None]")
+        if split_rows:
+            lines += self._split("row", tiling.rows)
+        if tiling.columns:
+            first = "" if structure.one_column_tile else f"column_tile * {tiling.width} + "
+            lines.append(f"column = {first}tl.arange(0, {tiling.width})[None, :]")
+            lines += self._split("column", tiling.columns)
+        lines.append("row_inside = row < row_count")
+        if not structure.whole_columns:
+            lines.append("column_inside = column < column_count")
+        return "\n".join(lines)
+
+    def split(self, counter: str, owners: bool = False) -> str:
+        """Lines that split another counter over the row axes. Owners count the special axis to its bound."""
+        return "\n".join(self._split(counter, self._tiling.rows, owners))
+
+    def coordinate(self, axis: int, row: str = "row") -> str:
+        groups = ((row, self._tiling.rows), ("column", self._tiling.columns), ("outer", self._outer))
+        counter, axes = next(group for group in groups if axis in group[1])
+        return counter if len(axes) == 1 else f"{counter}{axis}"
+
+    def offset(self, view: str, at: str | None = None, row: str = "row", scalar: bool = False) -> str:
+        """A view's offset at each point of the tile. `at` replaces the coordinate on the special axis."""
+        access, rows = self._views[view], self._tiling.rows
+        coordinates = {axis: self.coordinate(axis, row) for axis in range(self._structure.rank)}
+        if at is not None and self._structure.axis is not None:
+            coordinates[self._structure.axis] = at
+        elif access.linear and row != "owner":
+            coordinates = {axis: name for axis, name in coordinates.items() if axis not in rows} | {rows[-1]: row}
+        moving = sorted(axis for axis in coordinates if access.strides[axis] != 0)
+        terms = [coordinates[axis] + ("" if access.strides[axis] else f" * {view}_stride{axis}") for axis in moving]
+        # Triton broadcasts a load's pointers to its mask, but not a store's, and never a scalar.
+        spanned = rows if view == "target" else (*rows, *self._tiling.columns)
+        if not scalar and not any(axis in spanned for axis in moving):
+            terms.append(f"0 * {row}")
+        return f"({' + '.join(terms)})" if len(terms) > 1 else "".join(terms) or "0"
+
+    def inside(self, rows: str = "row_inside") -> str:
+        """The mask of a whole tile, given the mask of its rows."""
+        return rows if self._structure.whole_columns else f"{rows} & column_inside"
+
+    def mask(self, view: str) -> str:
+        """The mask of a view that is loaded only once along the axes that it is broadcast over."""
+        strides = self._views[view].strides
+        rows, columns = (any(strides[axis] != 0 for axis in axes) for axes in (self._tiling.rows, self._tiling.columns))
+        if not columns:
+            return "row_inside"
+        return self.inside() if rows else "None" if self._structure.whole_columns else "column_inside"
+
+    def load_ids(self, dtype: str) -> str:
+        mask = self.mask("index")
+        return f"load_index(index + {self.offset('index')}, {'column >= 0' if mask == 'None' else mask}, bound, {dtype})"
+
+    def as_target(self, values: str, dtype: str) -> str:
+        """`values`, of type `dtype`, as the target stores them."""
+        target = self._views["target"].dtype
+        if dtype.removeprefix("tl.") == target:
+            return values
+        return f"({values} != 0).to(tl.uint8)" if target == "bool" else f"convert({values}, tl.{target})"
+
+    def _split(self, counter: str, axes: tuple[int, ...], owners: bool = False) -> list[str]:
+        special = self._structure.axis if owners else None
+        parts = [(f"{counter}{axis}", "bound" if axis == special else f"length{axis}") for axis in reversed(axes)]
+        return _peel(counter, parts)
+
+
+def _peel(counter: str, parts: list[tuple[str, str]]) -> list[str]:
+    """Lines that take (name, length) digits off a counter, fastest first. The last needs no division."""
+    lines = []
+    for name, length in parts[:-1]:
+        rest = parts[-1][0]
+        lines.append(f"{rest}, {name} = divide({counter}, {length}, {length}_magic, {length}_shift)")
+        counter = rest
+    return lines

@@ -1,0 +1,109 @@
+"""Writes a launch's kernel from its template, and lists the arguments that the kernel takes."""
+
+import re
+from functools import cache, lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+import jinja2
+
+from restride.ir.transfer import View
+from restride.kernels.addressing import Addressing, triton_type
+from restride.kernels.structure import Arguments, Number, Structure
+from restride.planner.plan import Launch
+
+HELPERS = ("add_terms", "add_within_runs", "convert", "count_below", "divide", "load_index", "multiple_of", "pick")
+
+
+class Kernel(NamedTuple):
+    name: str
+    source: str
+    pointers: tuple[str, ...]
+    scalars: tuple[str, ...]
+
+
+class BoundKernel(NamedTuple):
+    """A kernel with all that a launch needs except the buffers' addresses."""
+
+    kernel: Kernel
+    programs: int
+    warps: int
+    pointers: tuple[View, ...]
+    scalars: tuple[int, ...]
+    pieces: tuple[View, ...]  # sources whose addresses head the table
+    table: tuple[int, ...]  # the rest of it
+
+
+def bind(launch: Launch, max_programs: int) -> BoundKernel:
+    arguments = Arguments(launch)
+    kernel = emit(arguments.structure(max_programs))
+    return BoundKernel(
+        kernel,
+        min(arguments.tile_count, max_programs),
+        launch.tiling.warps,
+        tuple(arguments.pointers[name] for name in kernel.pointers),
+        tuple(arguments.values[name] for name in kernel.scalars),
+        launch.transfer.sources if launch.from_table else (),
+        tuple(chain.from_iterable(arguments.table.values())),
+    )
+
+
+@lru_cache(maxsize=4096)
+def emit(structure: Structure) -> Kernel:
+    """See Note [Structure]."""
+    numbers, views = dict(structure.numbers), dict(structure.views)
+    context = {
+        **structure._asdict(),
+        **structure.tiling._asdict(),
+        "options": dict(structure.options),
+        "views": views,
+        "numbers": numbers,
+        "counter_type": _integer_type(structure.wide_counts),
+        "offset_type": _integer_type(structure.wide_offsets),
+        "a": Addressing(structure),
+    }
+    body = _tidy(_templates().get_template(f"{structure.template}.jinja").render(context))
+    mentioned = set(re.findall(r"\w+", re.sub(r"#.*", "", body)))
+    mentioned |= {"tile_count"} if structure.loops else set()
+    mentioned |= {"alpha_bits"} if "alpha" in mentioned else set()
+    pointers = [name for name in (*views, "table") if name in mentioned and (name, structure.template) != ("source", "table")]
+    scalars = {name: number for name, number in numbers.items() if name in mentioned and name not in structure.per_piece}
+    mentioned |= {"multiple_of"} if any(number.multiple > 1 for number in scalars.values()) else set()
+    name = f"restride_{structure.schedule}_rank{structure.rank}"
+    source = _templates().get_template("kernel.jinja").render(
+        context,
+        name=name,
+        body=body,
+        pointers=pointers,
+        scalars=scalars,
+        helpers=[helper for helper in HELPERS if helper in mentioned],
+    )
+    return Kernel(name, source, tuple(pointers), tuple(scalars))
+
+
+def _integer_type(wide: bool) -> str:
+    return "tl.int64" if wide else "tl.int32"
+
+
+def _known(text: str, number: Number) -> str:
+    """`text`, with the divisibility of the number that it stands for made known."""
+    return f"multiple_of({text}, {number.multiple})" if number.multiple > 1 else text
+
+
+def _tidy(body: str) -> str:
+    """Drop the lines that came out empty."""
+    return "\n".join(line for line in body.splitlines() if line.strip())
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("restride.kernels"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.globals.update(integer_type=_integer_type, triton_type=triton_type, known=_known)
+    return environment

@@ -1,0 +1,190 @@
+"""Splitting a launch into what is compiled in, its structure, and what is passed to it.
+
+Note [Structure]
+Source is written from a `Structure` alone, and a structure holds no size: only ranks, tiles, types,
+which strides are 0 or 1, and which numbers are multiples of a vector. So a new shape reuses a kernel.
+"""
+
+import struct
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from restride.ir.arithmetic import ceil_div, division_constants, power_below, signed
+from restride.ir.transfer import INT64, TABLE, VECTOR_BYTES, DType, View, accumulator, dense_strides, power_dividing
+from restride.planner.plan import Launch, Tiling
+
+
+class Access(NamedTuple):
+    """What a kernel knows about a view."""
+
+    dtype: str
+    strides: tuple[int | None, ...]  # 0, 1, or None where passed at run time
+    linear: bool  # the row counter, unsplit, addresses it
+
+
+class Number(NamedTuple):
+    """What a kernel knows about an integer argument."""
+
+    wide: bool = False
+    multiple: int = 1
+
+
+class Structure(NamedTuple):
+    schedule: str
+    template: str
+    rank: int
+    axis: int | None
+    tiling: Tiling
+    views: tuple[tuple[str, Access], ...]
+    numbers: tuple[tuple[str, Number], ...]
+    per_piece: tuple[str, ...]  # the numbers that come from the table, in the order of its columns
+    options: tuple[tuple[str, Hashable], ...]
+    wide_counts: bool
+    wide_offsets: bool
+    loops: bool  # the grid is shorter than the work
+    one_column_tile: bool
+    whole_columns: bool  # and that tile is full
+
+
+class Arguments:
+    """Everything that a launch could pass, by name. The kernel takes those that its text mentions."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.wide_counts, self.wide_offsets = launch.wide_counts, launch.wide_offsets
+        self.tile_count = launch.tile_count
+        self.pointers: dict[str, View] = {}
+        self.values: dict[str, int] = {}
+        self.table: dict[str, Sequence[int]] = {}
+        self._accesses: dict[str, Access] = {}
+        self._numbers: dict[str, Number] = {}
+        self._options = dict(launch.options)
+        self._add_views()
+        self._add_counts()
+        if launch.from_table:
+            self._add_table()
+        if (alpha := launch.transfer.alpha) is not None:
+            self._add_alpha(alpha, accumulator(launch.transfer.target.dtype))
+
+    def structure(self, max_programs: int) -> Structure:
+        launch = self.launch
+        return Structure(
+            launch.schedule,
+            launch.template,
+            launch.transfer.rank,
+            launch.transfer.axis,
+            launch.tiling,
+            tuple(self._accesses.items()),
+            tuple(self._numbers.items()),
+            tuple(self.table),
+            tuple(self._options.items()),
+            self.wide_counts,
+            self.wide_offsets,
+            loops=self.tile_count > max_programs,
+            one_column_tile=launch.column_count <= launch.tiling.width,
+            whole_columns=launch.column_count == launch.tiling.width,
+        )
+
+    def _add(self, name: str, value: int, wide: bool, multiple: int = 1) -> None:
+        self.values[name], self._numbers[name] = value, Number(wide, multiple)
+
+    def _add_divisor(self, name: str, value: int, multiple: int = 1) -> None:
+        self._add(name, value, self.wide_counts, multiple)
+        magic, shift = division_constants(value)
+        self._add(f"{name}_magic", magic, False)
+        self._add(f"{name}_shift", shift, False)
+
+    def _add_column(self, name: str, values: Sequence[int], wide: bool, multiple: int = 1) -> None:
+        self.table[name], self._numbers[name] = values, Number(wide, multiple)
+
+    def _add_views(self) -> None:
+        launch, transfer = self.launch, self.launch.transfer
+        views = {"target": transfer.target, "base": transfer.base, "index": transfer.index, **launch.views}
+        if not launch.from_table:
+            numbered = len(transfer.sources) > 1
+            views |= {f"source{n}" if numbered else "source": view for n, view in enumerate(transfer.sources)}
+            self._options["sources"] = len(transfer.sources)
+        rows = launch.tiling.rows
+        numbering = dense_strides(transfer.shape, rows)
+        for name, view in views.items():
+            if view is None:
+                continue
+            strides = view.strides
+            linear = bool(strides) and all(strides[axis] == numbering[axis] * strides[rows[-1]] for axis in rows)
+            self.pointers[name] = view
+            self._accesses[name] = Access(
+                view.dtype.name, tuple(s if s in (0, 1) else None for s in strides), linear and not launch.from_table
+            )
+            multiple = _vector_multiple(view.dtype, [s for s in strides if s != 1]) if 1 in strides else 1
+            for axis, stride in enumerate(strides):
+                if stride > 1:
+                    self._add(f"{name}_stride{axis}", stride, self.wide_offsets, multiple)
+
+    def _add_counts(self) -> None:
+        launch, transfer, tiling = self.launch, self.launch.transfer, self.launch.tiling
+
+        def multiple(axes: Sequence[int | None], *values: int) -> int:
+            # A mask or a span that ends inside a vector splits it. That matters only on a contiguous axis.
+            last = axes[-1] if axes else None
+            views = (view for view in (transfer.target, *transfer.sources) if last is not None and view.strides[last] == 1)
+            return max((_vector_multiple(view.dtype, values) for view in views), default=1)
+
+        wide = self.wide_counts
+        self._add("tile_count", self.tile_count, wide)
+        self._add("row_count", launch.row_count, wide, multiple(tiling.rows, launch.row_count))
+        self._add("column_count", launch.column_count, wide, multiple(tiling.columns, launch.column_count))
+        self._add_divisor("row_tiles", ceil_div(launch.row_count, tiling.height))
+        self._add_divisor("column_tiles", ceil_div(launch.column_count, tiling.width))
+        whole_axis = [transfer.axis] if launch.template in ("staged", "scanned") else []
+        for axis, length in enumerate(transfer.shape):
+            self._add_divisor(f"length{axis}", length, multiple(whole_axis, length) if axis == transfer.axis else 1)
+        if transfer.index:
+            self._add_divisor("bound", transfer.bound)
+            self._add("bound", transfer.bound, self.wide_offsets, multiple(whole_axis, transfer.bound))
+        starts = [span.start for span in transfer.spans]
+        common = multiple([transfer.axis], *starts)
+        if launch.from_table:
+            self._add_column("start", starts, wide, common)
+            rows = launch.piece_rows()
+            self._add_column("row_count", rows, wide, multiple(tiling.rows, *rows))
+        else:
+            for number, start in enumerate(starts):
+                self._add(f"start{number}", start, wide, common)
+        for name, value in launch.numbers.items():
+            self._add(name, value, wide)
+
+    def _add_table(self) -> None:
+        """What differs between a join's sources. The table's first column, not listed, holds their addresses."""
+        launch, transfer = self.launch, self.launch.transfer
+        sources, wide = transfer.sources, self.wide_counts
+        tiles = [ceil_div(rows, launch.tiling.height) for rows in self.table["row_count"]]
+        self._add_column("first_tile", [0, *accumulate(tiles[:-1])], wide)
+        if transfer.axis:
+            name, lengths = f"length{transfer.axis}", [span.length for span in transfer.spans]
+            magics, shifts = zip(*map(division_constants, lengths), strict=True)
+            self._add_column(name, lengths, wide)
+            self._add_column(f"{name}_magic", magics, False)
+            self._add_column(f"{name}_shift", shifts, False)
+        columns = list(zip(*(source.strides for source in sources), strict=True))
+        classes = tuple(column[0] if set(column) in ({0}, {1}) else None for column in columns)
+        passed = {axis: column for axis, column in enumerate(columns) if classes[axis] is None}
+        multiple = _vector_multiple(sources[0].dtype, [stride for column in passed.values() for stride in column])
+        for axis, column in passed.items():
+            self._add_column(f"source_stride{axis}", column, self.wide_offsets, multiple)
+        self._accesses["source"] = Access(sources[0].dtype.name, classes, False)
+        self._options["alignment"] = min(source.alignment for source in sources)
+        self.pointers["table"] = View(TABLE, INT64, ())
+        self._add("pieces", len(sources), False)
+        self._add("first_step", power_below(len(sources)), False)
+
+    def _add_alpha(self, alpha: float, dtype: DType) -> None:
+        """Passed as its bits: a Python float would arrive as fp32."""
+        if dtype.name.startswith("float"):
+            alpha = int.from_bytes(struct.pack("<d" if dtype.size == 8 else "<f", alpha), "little")
+        self._add("alpha_bits", signed(int(alpha), 8 * dtype.size), dtype.size == 8)
+        self._options["accumulator"] = f"tl.{dtype.name}"
+
+
+def _vector_multiple(dtype: DType, values: Sequence[int]) -> int:
+    return power_dividing(VECTOR_BYTES // dtype.size, *values)

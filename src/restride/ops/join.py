@@ -1,0 +1,75 @@
+"""cat, which vstack, hstack and stack arrive as."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from restride.errors import Invalid, Unsupported
+from restride.ir.transfer import Span, Transfer, View
+from restride.ops.accumulate import SUMMABLE
+from restride.ops.operand import Lowering, Operand, parts, require, result_of, wrap_axis
+
+CONVERTIBLE = SUMMABLE | {torch.uint16, torch.uint32, torch.uint64}
+
+
+def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowering:
+    require(all(piece.rank for piece in inputs), "an input is 0-d")
+    dtype = _result_type({piece.dtype for piece in inputs}, out)
+    # Inputs of shape (0,) count for the dtype and the memory format, and are otherwise skipped.
+    pieces = [piece for piece in inputs if piece.shape != (0,)]
+    if not pieces:
+        return Lowering(result_of(out, (0,), dtype))
+    first = pieces[0].shape
+    axis = wrap_axis(dim, len(first))
+    before, after = first[:axis], first[axis + 1 :]
+    matching = (len(shape) == len(first) and (shape[:axis], shape[axis + 1 :]) == (before, after) for _, shape, *_ in pieces)
+    require(all(matching), "the shapes differ off the joined axis")
+    shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
+    order = (0, *range(2, len(shape)), 1) if all(map(_looks_channels_last, inputs)) else None
+    result = result_of(out, shape, dtype, order)
+
+    # Real inputs fill only the real half of a complex result, so they are a join of their own.
+    groups: dict[int, list[tuple[View, Span]]] = {}
+    start = 0
+    for piece in pieces:
+        if length := piece.shape[axis]:
+            groups.setdefault(parts(piece.dtype), []).append((piece.view(), Span(start, length)))
+        start += length
+    transfers = [Transfer((*shape, 2), result.view(), ())] if dtype.is_complex and 1 in groups else []
+    for halves, members in groups.items():
+        sources, spans = zip(*members, strict=True)
+        transfers.append(Transfer((*shape, halves), result.view(), sources, axis, spans=spans))
+    return Lowering(result, transfers)
+
+
+def cat_bytes(inputs: Sequence[Tensor], dim: int = 0) -> int:
+    return sum(map(Tensor.numel, inputs)) * inputs[0].element_size() if inputs else 0
+
+
+def _result_type(dtypes: set[torch.dtype], out: Operand | None) -> torch.dtype:
+    try:
+        dtype = reduce(torch.promote_types, sorted(dtypes, key=lambda dtype: not dtype.is_floating_point))
+    except RuntimeError:
+        raise Invalid("the dtypes cannot be promoted") from None
+    if out is not None:
+        require(torch.can_cast(dtype, out.dtype), "the result cannot be cast to out's dtype")
+        dtype = out.dtype
+    if dtypes != {dtype} and not dtypes | {dtype} <= CONVERTIBLE:
+        raise Unsupported(f"there is no conversion between {', '.join(sorted(map(str, dtypes | {dtype})))}")
+    return dtype
+
+
+def _looks_channels_last(piece: Operand) -> bool:
+    """PyTorch's guess at a tensor's memory format, which holds for slices of channels-last tensors too."""
+    if piece.rank not in (4, 5) or piece.numel == 0 or piece.strides[1] == 0:
+        return False
+    least = 0
+    for axis in (1, *range(piece.rank - 1, 1, -1), 0):
+        stride = piece.strides[axis]
+        # Where only the batch is longer than 1, either format would do, and contiguous wins.
+        if stride < least or (axis == 0 and least == piece.strides[1]):
+            return False
+        least = stride * piece.shape[axis]
+    return True

@@ -1,0 +1,94 @@
+"""What an operator sees of its tensors, and what it hands to the planner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from restride.errors import BadIndex, Invalid
+from restride.ir.transfer import RESULT, VECTOR_BYTES, DType, Transfer, View, dense_strides
+
+MAX_RANK = 64  # PyTorch's own limit for most operators
+
+
+class Operand(NamedTuple):
+    """A tensor without its contents or address: all that a plan may depend on."""
+
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    alignment: int = VECTOR_BYTES
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def at_least_1d(self) -> "Operand":
+        return self if self.shape else self._replace(shape=(1,), strides=(1,))
+
+    def view(self, strides: Sequence[int] | None = None) -> View:
+        """The tensor as reals, with one more axis: `parts(dtype)` long, for the two halves of a complex number."""
+        halves = parts(self.dtype)
+        real = self.dtype.to_real() if halves == 2 else self.dtype
+        dtype = DType(str(real).removeprefix("torch."), real.itemsize)
+        own = self.strides if strides is None else strides
+        return View(self.slot, dtype, (*(stride * halves for stride in own), 1), self.alignment)
+
+    def index_view(self, strides: Sequence[int]) -> View:
+        """The tensor as an index, which is the same for both halves of a complex number."""
+        return self.view().strided((*strides, 0))
+
+
+@dataclass
+class Lowering:
+    result: Operand
+    transfers: list[Transfer] = field(default_factory=list)
+
+
+def parts(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_complex else 1
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Invalid(reason)
+
+
+def wrap_axis(dim: int, rank: int) -> int:
+    rank = max(rank, 1)
+    require(-rank <= dim < rank, "dim is out of range")
+    return dim % rank
+
+
+def require_index(index: Operand) -> None:
+    require(index.dtype in (torch.int32, torch.int64), "the index is neither int32 nor int64")
+
+
+def require_something_to_index(bound: int, index: Operand, points: int) -> None:
+    """No index can be valid on an empty axis, so that needs no look at its values."""
+    if bound == 0 and index.numel:
+        require(points, "the indexed axis is empty")
+        raise BadIndex("index out of range: the indexed axis has length 0")
+
+
+def result_of(
+    out: Operand | None, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
+) -> Operand:
+    """`out` if it has the result's shape, or else a new tensor with axes laid out in `order`."""
+    shape = tuple(shape)
+    require(len(shape) <= MAX_RANK and prod(shape) * dtype.itemsize < 2**63, "the result is too large")
+    if out is not None:
+        require(out.dtype == dtype, "out has another dtype")
+        if out.shape == shape:
+            require(all(s or n < 2 for n, s in zip(shape, out.strides, strict=True)), "the written tensor is expanded")
+            return out
+    # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.
+    lengths = shape if order else [max(length, 1) for length in shape]
+    return Operand(RESULT, shape, dense_strides(lengths, order or range(len(shape))), dtype)

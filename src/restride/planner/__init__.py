@@ -1,0 +1,24 @@
+"""A pure function from transfers and a back end to a plan: schedules, tiles and grids."""
+
+from collections.abc import Iterable
+
+from restride.backends.profile import Backend
+from restride.ir.transfer import Transfer
+from restride.planner.joins import plan_join
+from restride.planner.moves import plan_move
+from restride.planner.plan import Plan
+from restride.planner.sums import plan_sum
+
+
+def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bool) -> Plan:
+    plan = Plan(backend)
+    for transfer in transfers:
+        if 0 in transfer.shape:
+            continue
+        if transfer.is_sum:
+            plan_sum(plan, transfer, deterministic)
+        elif transfer.spans:
+            plan_join(plan, transfer)
+        else:
+            plan_move(plan, transfer)
+    return plan

@@ -1,0 +1,57 @@
+"""Many sources, one target: pointer arguments for a few, a table for the rest."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from restride.ir.simplify import simplify
+from restride.ir.transfer import DType, Span, Transfer
+from restride.planner.moves import plan_move
+from restride.planner.plan import Launch, Plan
+from restride.planner.tiles import fastest_axis, flat
+
+
+def plan_join(plan: Plan, transfer: Transfer) -> None:
+    backend = plan.backend
+    runs = _runs(transfer, backend.max_pointer_inputs)
+    if len(runs) <= backend.max_join_launches or not backend.pointer_tables:
+        for run in runs:
+            plan_move(plan, _cut(transfer, run))
+        return
+    by_type: dict[DType, list[int]] = defaultdict(list)
+    for member, source in enumerate(transfer.sources):
+        by_type[source.dtype].append(member)
+    for members in by_type.values():
+        plan.steps.append(Launch("table", "table", *flat(simplify(_only(transfer, members)), backend)))
+
+
+def _runs(transfer: Transfer, longest: int) -> list[list[int]]:
+    """Neighbouring sources of one type and memory order. A launch writes a run in the target's order."""
+    runs: list[list[int]] = []
+    expected = None
+    for member, (source, span) in enumerate(zip(transfer.sources, transfer.spans, strict=True)):
+        shape = transfer.shape_with(span.length)
+        order = fastest_axis(tuple(stride * (n > 1) for stride, n in zip(source.strides, shape, strict=True)))
+        if (source.dtype, order, span.start) != expected or len(runs[-1]) == longest:
+            runs.append([])
+        runs[-1].append(member)
+        expected = (source.dtype, order, span.start + span.length)
+    return runs
+
+
+def _only(transfer: Transfer, members: list[int]) -> Transfer:
+    sources = tuple(transfer.sources[member] for member in members)
+    return replace(transfer, sources=sources, spans=tuple(transfer.spans[member] for member in members))
+
+
+def _cut(transfer: Transfer, run: list[int]) -> Transfer:
+    """The part of the join that one run fills, as a transfer of its own."""
+    assert transfer.axis is not None
+    part = _only(transfer, run)
+    first = part.spans[0].start
+    part = replace(
+        part,
+        shape=part.shape_with(sum(span.length for span in part.spans)),
+        target=part.target.advanced(first * part.target.strides[transfer.axis]),
+        spans=tuple(Span(start - first, length) for start, length in part.spans),
+    )
+    return part if len(run) > 1 else replace(part, axis=None, spans=())

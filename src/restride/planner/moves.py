@@ -1,0 +1,117 @@
+"""Schedules that write each target element once: copies, lookups and short joins."""
+
+from restride.backends.profile import Backend
+from restride.ir.arithmetic import power_above, power_below
+from restride.ir.simplify import lanes, simplify
+from restride.ir.transfer import VECTOR_BYTES, Transfer
+from restride.planner.plan import Launch, Plan, Tiling
+from restride.planner.tiles import LEAST_FILL, covering_width, fastest_axis, fill, flat, staging_warps, threads
+
+MIN_TRANSPOSED_LENGTH = 8  # a shorter last axis reads well enough in the flat order
+MIN_STAGED_LENGTH = 32  # a shorter axis lies in a few cache lines anyway
+MAX_STAGED_EXCESS = 4  # staging reads the whole axis, so the index must want a fair part of it
+MIN_SLAB_REUSE = 2  # slabs pay only if a source row is read again
+
+
+def plan_move(plan: Plan, transfer: Transfer) -> None:
+    transfer = simplify(transfer)
+    for schedule in (_staged, _slabs, _rows, _repeated, _transposing):
+        if launch := schedule(transfer, plan.backend):
+            break
+    else:
+        launch = Launch("strided", "move", *flat(transfer, plan.backend))
+    plan.steps.append(launch)
+
+
+def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
+    """The index varies from element to element: load the indexed axis whole, and pick from it on chip."""
+    axis, index, last = transfer.axis, transfer.index, transfer.rank - 1
+    if index is None or axis is None or (axis != last and not index.strides[last]):
+        return None
+    length, size, rule = transfer.shape[axis], transfer.target.dtype.size, backend.staged
+    if transfer.source.strides[last] != 1 or not MIN_STAGED_LENGTH <= transfer.bound <= MAX_STAGED_EXCESS * length:
+        return None
+    span = power_above(transfer.bound)
+    along = min(power_above(length), span)
+    across = max(threads(backend, rule) * rule.depth // span, 1)
+    if axis == last:
+        if transfer.rank == 1:
+            return None
+        across = min(across, power_above(transfer.count(range(last))))
+        shared = [other for other in range(last) if not index.strides[other]]
+        # Rows that share their index load it once.
+        rows = tuple(shared if transfer.count(shared) >= across and shared else range(last))
+        tiling = Tiling(rows, (last,), across, along, staging_warps(backend, rule, span * across))
+    else:
+        across = min(max(across, backend.stage_run_bytes // size), power_above(transfer.shape[last]))
+        tiling = Tiling((axis,), (last,), along, across, staging_warps(backend, rule, span * across))
+    if span * across * size > backend.stage_bytes or span * across > backend.max_warps * backend.warp_size * rule.depth:
+        return None
+    return Launch("staged", "staged", transfer, tiling, options={"span": span})
+
+
+def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
+    """The source outgrows the cache: look up one slab of its columns at a time, which does not."""
+    axis, index, last = transfer.axis, transfer.index, transfer.rank - 1
+    if index is None or axis is None or axis == last or transfer.source.strides[last] != 1:
+        return None
+    size, line = transfer.target.dtype.size, backend.line_bytes
+    if transfer.bound * transfer.count(range(axis + 1, transfer.rank)) * size <= backend.cache_bytes:
+        return None
+    # An index per element uses one element of each sector that it fetches: the rest is reuse.
+    per_element = index.strides[last] != 0
+    if not per_element and transfer.shape[axis] < MIN_SLAB_REUSE * transfer.bound:
+        return None
+    slab = min(power_below(backend.cache_bytes // transfer.bound), 4 * line)
+    if slab < line or transfer.shape[last] * size <= slab:
+        return None
+    rule = backend.scalars if per_element else backend.rows
+    elements = threads(backend, rule) * rule.depth * lanes(transfer)
+    width = slab // size
+    tiling = Tiling((axis,), (last,), max(elements // width, 1), width, rule.warps, slabs=True)
+    return Launch("slabs", "move", transfer, tiling, options={"load_policy": "evict_last", "store_policy": "evict_first"})
+
+
+def _rows(transfer: Transfer, backend: Backend) -> Launch | None:
+    """The index is constant along contiguous rows: load it once per row."""
+    last, count = transfer.rank - 1, lanes(transfer)
+    if transfer.index is None or count == 1:
+        return None
+    rule, length = backend.rows, transfer.shape[last]
+    elements = threads(backend, rule) * rule.depth * count
+    width = covering_width(length, backend.warp_size * count, elements)
+    if fill(length, width) < LEAST_FILL:
+        return None
+    return Launch("rows", "move", transfer, Tiling(tuple(range(last)), (last,), elements // width, width, rule.warps))
+
+
+def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:
+    """A source that outgrows the cache is written several times: load it once, and store it to each copy."""
+    if transfer.axis is not None or not transfer.sources:
+        return None
+    strides, last, rule = transfer.source.strides, transfer.rank - 1, backend.rows
+    if 0 not in strides[:last] or strides[last] != 1:
+        return None
+    copies = strides.index(0)
+    between = transfer.count(axis for axis in range(copies, transfer.rank) if strides[axis])
+    width = threads(backend, rule) * (VECTOR_BYTES // transfer.target.dtype.size)
+    if between * transfer.source.dtype.size <= backend.cache_bytes // 2 or fill(transfer.shape[last], width) < LEAST_FILL:
+        return None
+    height = min(power_above(transfer.shape[copies]), rule.depth)
+    return Launch("repeated", "move", transfer, Tiling((copies,), (last,), height, width, rule.warps, slabs=True))
+
+
+def _transposing(transfer: Transfer, backend: Backend) -> Launch | None:
+    """Source and target are contiguous along different axes: a tile spans both, so each moves whole lines."""
+    last, rule = transfer.rank - 1, backend.transposing
+    if not transfer.sources or transfer.shape[last] < MIN_TRANSPOSED_LENGTH:
+        return None
+    source = transfer.source
+    across = fastest_axis(source.strides)
+    if across == last or source.strides[last] == 0 or (transfer.index and across == transfer.axis):
+        return None
+    elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(source.dtype.size, 2)
+    side = 1 << (elements.bit_length() - 1) // 2
+    width = min(power_above(transfer.shape[last]), elements // min(side, power_above(transfer.shape[across])))
+    height = min(power_above(transfer.shape[across]), elements // width)
+    return Launch("transposing", "move", transfer, Tiling((across,), (last,), height, width, rule.warps))

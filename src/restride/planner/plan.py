@@ -1,0 +1,113 @@
+"""What the planner decides: a list of launches, and the scratch memory between them."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from restride.backends.profile import Backend
+from restride.ir.arithmetic import INT32_LIMIT, ceil_div
+from restride.ir.transfer import SCRATCH, DType, Transfer, View
+
+SCRATCH_ALIGNMENT = 256  # no two scratch arrays share a cache line
+
+
+class Tiling(NamedTuple):
+    """How programs share an iteration space.
+
+    Note [Rows, columns and outer axes]
+    Every kernel sees its axes as three groups, each flattened into one counter. A program takes
+    `height` rows by `width` columns, at one point of the remaining, outer axes.
+    """
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    height: int
+    width: int
+    warps: int
+    slabs: bool = False  # finish a slab of columns, down all rows, before starting the next
+
+    def outer(self, rank: int) -> tuple[int, ...]:
+        return tuple(axis for axis in range(rank) if axis not in self.rows and axis not in self.columns)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. The template's own inputs, beside the transfer's, are given by name."""
+
+    schedule: str
+    template: str
+    transfer: Transfer
+    tiling: Tiling
+    views: Mapping[str, View] = field(default_factory=dict)
+    numbers: Mapping[str, int] = field(default_factory=dict)  # known at run time
+    options: Mapping[str, Hashable] = field(default_factory=dict)  # compiled in
+    rows: int | None = None  # how many, where that is not the size of their axes
+    columns: int | None = None
+    reach: int = 0  # the largest offset into `views`
+
+    @property
+    def row_count(self) -> int:
+        return self.rows or self.transfer.count(self.tiling.rows)
+
+    @property
+    def column_count(self) -> int:
+        return self.columns or self.transfer.count(self.tiling.columns)
+
+    @property
+    def from_table(self) -> bool:
+        return self.template == "table"
+
+    def piece_rows(self) -> list[int]:
+        """For a join from a table: the rows of each source, which is tiled on its own."""
+        transfer = self.transfer
+        per_position = transfer.count(axis for axis in self.tiling.rows if axis != transfer.axis)
+        return [per_position * span.length for span in transfer.spans]
+
+    @property
+    def tile_count(self) -> int:
+        tiling = self.tiling
+        if self.from_table:
+            return sum(ceil_div(rows, tiling.height) for rows in self.piece_rows())
+        outer = self.transfer.count(tiling.outer(self.transfer.rank))
+        return outer * ceil_div(self.row_count, tiling.height) * ceil_div(self.column_count, tiling.width)
+
+    @property
+    def wide_counts(self) -> bool:
+        """Whether counters need 64 bits. They may run past their end by a tile, or by a grid."""
+        counts = (self.row_count + self.tiling.height, self.column_count + self.tiling.width, 2 * self.tile_count)
+        return max(*counts, *self.transfer.shape, *self.numbers.values()) >= INT32_LIMIT
+
+    @property
+    def wide_offsets(self) -> bool:
+        return self.wide_counts or max(self.transfer.reach(), self.reach) >= INT32_LIMIT
+
+
+class Sort(NamedTuple):
+    """A stable sort of `count` keys by PyTorch, which also writes where each one came from."""
+
+    keys: View
+    sorted_keys: View
+    order: View
+    length: int
+
+    @property
+    def schedule(self) -> str:
+        return "sort"
+
+
+@dataclass
+class Plan:
+    backend: Backend
+    steps: list[Launch | Sort] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    def scratch(self, dtype: DType, length: int, strides: tuple[int, ...] = ()) -> View:
+        """Reserve an array that lives for the length of the call."""
+        view = View(SCRATCH, dtype, strides, offset=self.scratch_bytes)
+        self.scratch_bytes += ceil_div(length * dtype.size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        return view
+
+    @property
+    def schedule(self) -> str:
+        """The steps' names in order, as the log and the benchmark print them."""
+        return "+".join(dict.fromkeys(step.schedule for step in self.steps)) or "empty"

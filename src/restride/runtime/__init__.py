@@ -1,0 +1,1 @@
+"""Running a plan: the code cache, the plan cache and the launcher."""

@@ -1,0 +1,81 @@
+"""Generated kernels on disk, as readable files named by their content."""
+
+import contextlib
+import hashlib
+import linecache
+import logging
+import os
+import re
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from restride.kernels.emitter import Kernel
+
+OUR_FILES = re.compile(r"restride_\w+_[0-9a-f]{16}\.py(\.\w+\.tmp)?")
+
+_loaded: dict[str, Any] = {}
+_lock = threading.Lock()
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("RESTRIDE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "restride")
+
+
+def files() -> list[Path]:
+    """The cache's own files. The folder may be one that the user keeps other things in."""
+    folder = directory()
+    return sorted(path for path in folder.iterdir() if OUR_FILES.fullmatch(path.name)) if folder.is_dir() else []
+
+
+def clear() -> int:
+    """Delete the cache's files, and return how many there were."""
+    paths = files()
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return len(paths)
+
+
+def load(kernel: Kernel) -> Any:
+    """The kernel as a Triton function."""
+    with _lock:
+        if kernel.source not in _loaded:
+            _loaded[kernel.source] = _import(kernel)
+        return _loaded[kernel.source]
+
+
+def _import(kernel: Kernel) -> Any:
+    source = kernel.source
+    path = directory() / f"{kernel.name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+    try:
+        _store(path, source.encode())
+    except OSError as error:
+        logging.getLogger("restride").info("cannot write %s: %s", path, error)
+    # The file is for people, profilers and asserts. Python and Triton get the text from memory, so
+    # nothing that happens to the file, here or in another process, can change what runs.
+    linecache.cache[str(path)] = (len(source), None, source.splitlines(keepends=True), str(path))
+    module = sys.modules[path.stem] = ModuleType(path.stem)
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec"), module.__dict__)
+    return getattr(module, kernel.name)
+
+
+def _store(path: Path, content: bytes) -> None:
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == content:
+            return
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=".tmp")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    except OSError:
+        Path(draft).unlink(missing_ok=True)
+        raise

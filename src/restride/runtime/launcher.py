@@ -1,0 +1,116 @@
+"""`Program`: a plan made ready to run, again and again, on buffers of one signature."""
+
+import contextlib
+from array import array
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from restride.ir.transfer import TABLE, View
+from restride.kernels.addressing import triton_type
+from restride.kernels.emitter import BoundKernel, bind
+from restride.planner.plan import Plan, Sort
+from restride.runtime import code_cache, private
+
+# Asserts need `debug`, which would also check every integer operation for overflow.
+COMPILE_OPTIONS = {"debug": True, "sanitize_overflow": False}
+
+
+def allocate(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, deterministic: bool
+) -> Tensor:
+    """A dense tensor, left unfilled even in deterministic mode: every element is about to be written."""
+    if not deterministic:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    storage = torch.UntypedStorage(torch.Size(shape).numel() * dtype.itemsize, device=device)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+class Program:
+    def __init__(self, plan: Plan, device: torch.device, deterministic: bool) -> None:
+        self.schedule = plan.schedule
+        self._device, self._deterministic, self._scratch_bytes = device, deterministic, plan.scratch_bytes
+        self._steps = [
+            _Sorter(step) if isinstance(step, Sort) else _Launcher(bind(step, plan.backend.max_programs), device)
+            for step in plan.steps
+        ]
+        module = torch.get_device_module(device)
+        shared = device.type != "cpu" and module.device_count() > 1
+        self._current_device = module.current_device if shared else None
+
+    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> None:
+        """Run on the result and the call's tensors, in slot order. Both lists grow by the slots below zero."""
+        # Triton launches on the current device, whatever the tensors' is.
+        if self._current_device and self._current_device() != self._device.index:
+            with torch.get_device_module(self._device).device(self._device):
+                return self(tensors, addresses)
+        scratch = tensors[0]
+        if self._scratch_bytes:
+            scratch = allocate((self._scratch_bytes,), (1,), torch.uint8, self._device, self._deterministic)
+        tensors += (scratch, scratch)
+        addresses += (0, scratch.data_ptr())
+        for step in self._steps:
+            step(tensors, addresses)
+        return None
+
+
+class _Launcher:
+    def __init__(self, bound: BoundKernel, device: torch.device) -> None:
+        self._bound, self._device = bound, device
+        self._places = [(view.slot, view.offset) for view in bound.pointers]
+        self._pieces = [(view.slot, view.offset) for view in bound.pieces]
+        self._table = array("q", bound.table)
+        self._relaunch: Callable[..., None] | None = None
+
+    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> None:
+        if self._pieces:
+            tensors[TABLE] = self._upload_table(addresses)
+            addresses[TABLE] = tensors[TABLE].data_ptr()
+        if self._relaunch:
+            self._relaunch(*[addresses[slot] + offset for slot, offset in self._places], *self._bound.scalars)
+        else:
+            self._launch(tensors)
+
+    def _upload_table(self, addresses: list[int]) -> Tensor:
+        entries = array("q", [addresses[slot] + offset for slot, offset in self._pieces]) + self._table
+        table = torch.frombuffer(entries, dtype=torch.int64)
+        if self._device.type == "cpu":
+            return table
+        # From pinned memory the copy is queued, where from ordinary memory it would wait for the device.
+        return table.pin_memory().to(self._device, non_blocking=True)
+
+    def _launch(self, tensors: list[Tensor]) -> None:
+        """The ordinary way, which compiles if it must."""
+        import triton
+        import triton.language as tl
+
+        bound, interpreted = self._bound, self._device.type == "cpu"
+        pointers = [
+            triton.reinterpret(_bytes_at(tensors[view.slot], view, 1), getattr(tl, triton_type(view.dtype.name)))
+            for view in bound.pointers
+        ]
+        kernel = code_cache.load(bound.kernel)[(bound.programs,)]
+        with private.interpreting() if interpreted else contextlib.nullcontext():
+            compiled = kernel(*pointers, *bound.scalars, num_warps=bound.warps, **COMPILE_OPTIONS)
+        if not interpreted:
+            self._relaunch = private.relauncher(compiled, bound.programs, self._device.index)
+
+
+class _Sorter:
+    def __init__(self, sort: Sort) -> None:
+        self._sort = sort
+
+    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> None:
+        *views, length = self._sort
+        keys, sorted_keys, order = (
+            _bytes_at(tensors[view.slot], view, length * view.dtype.size).view(getattr(torch, view.dtype.name))
+            for view in views
+        )
+        torch.sort(keys, stable=True, out=(sorted_keys, order))
+
+
+def _bytes_at(tensor: Tensor, view: View, length: int) -> Tensor:
+    """The bytes of `tensor`'s memory from where `view` starts."""
+    start = int(tensor.storage_offset()) * tensor.element_size() + view.offset
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (length,), (1,))

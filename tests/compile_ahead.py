@@ -1,0 +1,49 @@
+"""Compiles the catalogue's kernels for sm_90, with no GPU, and prints the memory instructions of each as JSON."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+from catalogue import CATALOGUE
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from restride.backends import detect
+from restride.dispatch.call import lower
+from restride.kernels.addressing import triton_type
+from restride.kernels.emitter import bind
+from restride.ops import OPERATORS
+from restride.planner import make_plan, plan
+from restride.runtime import code_cache
+from restride.runtime.launcher import COMPILE_OPTIONS
+
+
+def compile_for_sm90(bound):
+    function = code_cache.load(bound.kernel)
+    types = [f"*{getattr(tl, triton_type(view.dtype.name)).name}" for view in bound.pointers]
+    types = [name.replace("uint", "u").replace("int", "i") for name in types]
+    types += [parameter.annotation for parameter in function.params[len(types) :]]
+    aligned = {(n,): [["tt.divisibility", 16]] for n, view in enumerate(bound.pointers) if view.alignment == 16}
+    source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
+    return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": bound.warps, **COMPILE_OPTIONS})
+
+
+def instructions(entry, **limits):
+    arguments = entry.arguments(device="meta")
+    lowering = lower(OPERATORS[entry.operator], arguments, arguments[0] if entry.in_place else None)
+    backend = replace(detect.REFERENCE, **entry.limits, **limits)
+    planned = make_plan(lowering.transfers, backend, deterministic=False)
+    assert planned.schedule == entry.schedule
+    launches = [step for step in planned.steps if isinstance(step, plan.Launch)]
+    ptx = "".join(compile_for_sm90(bind(launch, backend.max_programs)).asm["ptx"] for launch in launches)
+    return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))
+
+
+if __name__ == "__main__":
+    limits = {}
+    if sys.argv[1] == "wide":
+        plan.INT32_LIMIT, limits = 0, {"max_programs": 1}
+    print(json.dumps({name: instructions(entry, **limits) for name, entry in CATALOGUE.items()}))

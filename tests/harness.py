@@ -1,0 +1,141 @@
+"""Inputs in awkward layouts, and the one comparison with PyTorch."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import restride
+from restride.backends import detect
+from restride.dispatch.call import PLANS
+
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+DTYPES = [torch.bool, *INTEGERS, *FLOATS, torch.complex64, torch.complex128]
+
+
+def rand(*shape, dtype=torch.float32, device=DEVICE):
+    if dtype == torch.bool:
+        return (torch.rand(shape) > 0.7).to(device)
+    if dtype in INTEGERS:
+        limits = torch.iinfo(dtype)
+        return torch.randint(limits.min, limits.max, shape, dtype=dtype).to(device)
+    return torch.randn(shape, dtype=torch.complex128 if dtype.is_complex else torch.float64).to(dtype).to(device)
+
+
+def ids(bound, *shape, dtype=torch.int64, device=DEVICE):
+    return torch.randint(bound, shape, dtype=dtype).to(device)
+
+
+def _within(tensor, shape, cut):
+    return torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)[cut].copy_(tensor)
+
+
+# Each gives a tensor of the same shape, and but for "expanded" the same values.
+LAYOUTS = {
+    "contiguous": lambda x: x.clone(),
+    "transposed": lambda x: x.permute(*reversed(range(x.dim()))).contiguous().permute(*reversed(range(x.dim()))),
+    "sliced": lambda x: _within(x, [n + 3 for n in x.shape], tuple(slice(1, n + 1) for n in x.shape)),
+    "stepped": lambda x: _within(x, [2 * n for n in x.shape], (slice(None, None, 2),) * x.dim()),
+    "misaligned": lambda x: _within(x.flatten(), [x.numel() + 1], slice(1, None)).view(x.shape),
+    "expanded": lambda x: x[:1].expand(x.shape),
+}
+WRITABLE = [name for name in LAYOUTS if name != "expanded"]
+
+
+@contextlib.contextmanager
+def logged():
+    """Collects the lines that restride logs, such as 'gather: staged'."""
+    lines, logger, handler = [], logging.getLogger("restride"), logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def served(schedule=None):
+    """Fails unless restride's kernels, and never the fallback, ran in the block."""
+    with logged() as lines:
+        yield lines
+    assert lines and not any(": pytorch" in line for line in lines), lines
+    assert schedule is None or lines[-1].split(": ")[1] == schedule
+
+
+@contextlib.contextmanager
+def profile(**changes):
+    """Plan with other limits, so that small inputs reach the schedules meant for large ones."""
+    original = detect.for_device
+    PLANS.clear()
+    with mock.patch.object(detect, "for_device", lambda device: replace(original(device), **changes)):
+        try:
+            yield
+        finally:
+            PLANS.clear()
+
+
+def bits(tensor):
+    return tensor.resolve_conj().resolve_neg().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def assert_same(got, want):
+    assert (got.shape, got.stride(), got.dtype, got.device) == (want.shape, want.stride(), want.dtype, want.device)
+    assert torch.equal(bits(got), bits(want))
+
+
+def check_move(function, *args, schedule=None):
+    """Under the drop-in, `function` runs our kernels and gives PyTorch's bits and strides."""
+    want = function(*args)
+    with restride.use(min_bytes=0), served(schedule):
+        got = function(*args)
+    assert_same(got, want)
+
+
+def exact(value):
+    """A summand, on the CPU, in a type in which its sums are as good as exact."""
+    if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
+        return value.to("cpu", torch.complex128 if value.is_complex() else torch.float64, copy=True)
+    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def assert_sum(got, want):
+    """`got` is the exact `want`, accumulated in at least fp32 and rounded once."""
+    assert got.shape == want.shape
+    if not (got.is_floating_point() or got.is_complex()):
+        assert torch.equal(got.cpu(), want)
+        return
+    rounding = torch.finfo(got.dtype).eps * 0.51
+    noise = 32 * min(torch.finfo(got.dtype).eps, torch.finfo(torch.float32).eps)
+    scale = max(float(want.abs().nan_to_num(0, 0, 0).max()), 1) if want.numel() else 1
+    torch.testing.assert_close(exact(got), want, rtol=rounding, atol=noise * scale, equal_nan=True)
+
+
+def check_sum(function, *args, schedule=None):
+    """Under the drop-in, `function` runs our kernels and gives PyTorch's strides and the float64 result."""
+    want = function(*map(exact, args))
+    stock = function(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args))
+    with restride.use(min_bytes=0), served(schedule):
+        got = function(*args)
+    assert got is args[0] or (got.stride(), got.dtype) == (stock.stride(), stock.dtype)
+    assert_sum(got, want)
+
+
+def python(*arguments, cwd=None, **environment):
+    """Run a fresh interpreter. A variable set to None is removed."""
+    path = os.pathsep.join([str(Path(restride.__file__).parents[1]), str(Path(__file__).parent)])
+    merged = {**os.environ, "PYTHONPATH": path, **environment}
+    merged = {name: str(value) for name, value in merged.items() if value is not None}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=merged, capture_output=True, text=True, timeout=550)

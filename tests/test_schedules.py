@@ -1,0 +1,105 @@
+"""Every schedule: as planned, with 64-bit offsets, past the grid limit, and with a bad index."""
+
+import pytest
+import torch
+from catalogue import CATALOGUE
+from harness import DEVICE, check_move, check_sum, profile, python, served
+
+import restride
+from restride.planner import plan
+
+INDEXED = [name for name, entry in CATALOGUE.items() if entry.operator not in ("cat", "repeat")]
+
+
+def check(entry, **limits):
+    with profile(**entry.limits, **limits):
+        # The second call takes the remembered launch.
+        for _ in range(1 if DEVICE == "cpu" else 2):
+            (check_sum if entry.sums else check_move)(entry.function, *entry.arguments(), schedule=entry.schedule)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_as_planned(name):
+    check(CATALOGUE[name])
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_with_64_bit_counts_on_a_grid_of_two(name, monkeypatch):
+    monkeypatch.setattr(plan, "INT32_LIMIT", 0)
+    check(CATALOGUE[name], max_programs=2)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
+    monkeypatch.setattr(plan.Launch, "wide_offsets", True)
+    check(CATALOGUE[name], max_programs=1)
+
+
+def spoiled(entry, kind):
+    arguments = entry.arguments()
+    tensor, dim, index = arguments[:3]
+    past_int32 = 2**32 if index.dtype == torch.int64 else 2**31 - 1
+    index[(-1,) * index.dim()] = {"bound": tensor.shape[dim], "negative": -1, "huge": past_int32}[kind]
+    return arguments
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a failed device assert ends the process's GPU context")
+@pytest.mark.parametrize("kind", ["bound", "negative", "huge"])
+@pytest.mark.parametrize("name", INDEXED)
+def test_a_bad_index_raises_under_the_interpreter(name, kind):
+    entry = CATALOGUE[name]
+    arguments = spoiled(entry, kind)
+    with profile(**entry.limits), restride.use(), served(entry.schedule), pytest.raises(IndexError) as raised:
+        entry.function(*arguments)
+    assert str(raised.value) == f"{entry.operator}(): index out of range"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("strided_scalars", "huge"),
+        ("rows", "bound"),
+        ("staged_last_axis", "negative"),
+        ("atomics_rows", "bound"),
+        ("owners_dense", "negative"),
+        ("segments_dense", "huge"),
+    ],
+)
+def test_a_bad_index_fails_a_device_assert(name, kind):
+    script = f"""
+import torch, restride, harness, test_schedules
+entry = test_schedules.CATALOGUE[{name!r}]
+with harness.profile(**entry.limits), restride.use(min_bytes=0):
+    entry.function(*test_schedules.spoiled(entry, {kind!r}))
+torch.cuda.synchronize()
+"""
+    done = python("-c", script)
+    assert done.returncode != 0
+    assert "restride: index out of range" in done.stdout + done.stderr
+    assert "device-side assert" in done.stderr
+
+
+def test_the_last_rows_of_a_table_past_2_to_the_31():
+    table = torch.empty(32769, 65536, dtype=torch.uint8, device=DEVICE)[:, 1:64]
+    index = torch.tensor([32768, 0, 32768, 32767], dtype=torch.int32, device=DEVICE)
+    table[index.long()] = torch.arange(63, dtype=torch.uint8, device=DEVICE) + (index % 7)[:, None].byte()
+    want = table[index.long()]
+    assert "64-bit offsets" in restride.explain(torch.index_select, table, 0, index)
+    with served():
+        assert torch.equal(restride.index_select(table, 0, index), want)
+        assert torch.equal(restride.gather(table, 0, index[:, None].expand(4, 63)), want)
+        assert torch.equal(restride.repeat(table[::32768], 2, 1), want[[1, 0, 1, 0]])
+        assert torch.equal(restride.vstack([table[::32768]] * 40), want[[1, 0] * 40])
+        restride.index_add_(table, 0, index, torch.ones_like(want))
+    assert torch.equal(table[index.long()], want + torch.tensor([2, 1, 2, 1], device=DEVICE).byte()[:, None])
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements_in_one_walk():
+    source, index = torch.arange(3 * 65537, device=DEVICE).view(3, -1).byte(), torch.arange(32769, device=DEVICE) % 3
+    with served():
+        selected, repeated = restride.index_select(source, 0, index), restride.repeat(source, 10923, 1)
+    assert selected.numel() > 2**31
+    assert torch.equal(selected, repeated)
+    assert torch.equal(selected.view(-1, 3, 65537), source.expand(10923, 3, 65537))
