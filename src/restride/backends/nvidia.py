@@ -18,6 +18,7 @@ PROFILE = Backend(
     max_pointer_inputs=8,
     cache_bytes=25 * MIB,
     line_bytes=128,
+    sector_bytes=32,
     stage_bytes=64 * KIB,
     pointer_tables=True,
     atomic_types=frozenset({"float32", "float64", "int32", "int64"}),

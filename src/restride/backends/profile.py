@@ -24,6 +24,7 @@ class Backend:
     max_pointer_inputs: int  # inputs of a join that one launch takes as arguments
     cache_bytes: int  # what stays in the last-level cache while other data streams past it
     line_bytes: int
+    sector_bytes: int  # the least that moves to or from memory
     stage_bytes: int  # what a program may hold on chip to look up or scan; 0 without `tl.gather`
 
     # Abilities.

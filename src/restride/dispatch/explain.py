@@ -41,7 +41,10 @@ class _Explainer(private.TorchDispatchMode):
         kwargs = kwargs or {}
         overload = func.name().removeprefix("aten::")
         if (operator := BY_OVERLOAD.get(overload)) is None:
-            return func(*args, **kwargs)
+            if (composite := private.composite_kernel(func)) is None:
+                return func(*args, **kwargs)
+            with self:
+                return composite(*args, **kwargs)
         arguments, out = overrides.engine_arguments(overload, args, kwargs)
         try:
             direct.require_plain(arguments, out)

@@ -105,6 +105,8 @@ class Arguments:
             numbered = len(transfer.sources) > 1
             views |= {f"source{n}" if numbered else "source": view for n, view in enumerate(transfer.sources)}
             self._options["sources"] = len(transfer.sources)
+        if transfer.spans:
+            self._options["alignment"] = _join_alignment(launch)
         rows = launch.tiling.rows
         numbering = dense_strides(transfer.shape, rows)
         for name, view in views.items():
@@ -173,7 +175,6 @@ class Arguments:
         for axis, column in passed.items():
             self._add_column(f"source_stride{axis}", column, self.wide_offsets, multiple)
         self._accesses["source"] = Access(sources[0].dtype.name, classes, False)
-        self._options["alignment"] = min(source.alignment for source in sources)
         self.pointers["table"] = View(TABLE, INT64, ())
         self._add("pieces", len(sources), False)
         self._add("first_step", power_below(len(sources)), False)
@@ -184,6 +185,17 @@ class Arguments:
             alpha = int.from_bytes(struct.pack("<d" if dtype.size == 8 else "<f", alpha), "little")
         self._add("alpha_bits", signed(int(alpha), 8 * dtype.size), dtype.size == 8)
         self._options["accumulator"] = f"tl.{dtype.name}"
+
+
+def _join_alignment(launch: Launch) -> int:
+    """Bytes that divide the address of every contiguous run of every source, and its place in the walk."""
+    transfer = launch.transfer
+    assert transfer.axis is not None
+    alignment = VECTOR_BYTES
+    for source, span in zip(transfer.sources, transfer.spans, strict=True):
+        steps = [*(s for s in source.strides if s != 1), *(edge * source.strides[transfer.axis] for edge in span)]
+        alignment = power_dividing(min(alignment, source.alignment), *(step * source.dtype.size for step in steps))
+    return alignment
 
 
 def _vector_multiple(dtype: DType, values: Sequence[int]) -> int:

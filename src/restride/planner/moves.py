@@ -65,6 +65,9 @@ def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
     slab = min(power_below(backend.cache_bytes // transfer.bound), 4 * line)
     if slab < line or transfer.shape[last] * size <= slab:
         return None
+    # A sector that two slabs share would be written half at a time, and fetched from memory in between.
+    if transfer.target.strides[axis] * size % backend.sector_bytes:
+        return None
     rule = backend.scalars if per_element else backend.rows
     elements = threads(backend, rule) * rule.depth * lanes(transfer)
     width = slab // size

@@ -11,7 +11,7 @@ from restride.planner.plan import Launch, Plan, Sort, Tiling
 from restride.planner.tiles import threads
 
 MAX_ENTRIES = INT32_LIMIT - 2**16  # positions are int32, and a loop may overshoot the last one
-COUNTED_TILE = (16, 512)  # keys ranked by one program, and keys compared with them at a time
+COUNTED_TILE = (8, 512)  # keys ranked by one program, and keys compared with them at a time
 
 
 class Runs(NamedTuple):

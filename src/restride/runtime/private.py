@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -33,6 +34,17 @@ def is_lazy_zero(tensor: Tensor) -> bool:
 def unregister(library: torch.library.Library) -> None:
     """Take a library's kernels out of the dispatcher. Dropping the last reference does the same, later."""
     getattr(library, "_destroy", lambda: None)()
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """The kernel that writes an ATen operator in terms of others, if it has one."""
+    keys = torch._C.DispatchKey
+    if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
+        return partial(operator._op_dk, keys.CompositeImplicitAutograd)
+    # Most explicit composites are factories and views, which must not be re-entered.
+    if operator.name() in ("aten::stack", "aten::stack.out", "aten::embedding"):
+        return partial(operator._op_dk, keys.CompositeExplicitAutograd)
+    return None
 
 
 def hidden_from_dynamo(function: Function) -> Function:
