@@ -1,0 +1,5 @@
+import sys
+
+from restride.cli import main
+
+sys.exit(main())

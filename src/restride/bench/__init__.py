@@ -1,0 +1,1 @@
+"""The benchmark: workloads in plain PyTorch, and how they are timed and reported."""

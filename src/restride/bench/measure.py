@@ -1,0 +1,176 @@
+"""Timing and checking one workload under each implementation."""
+
+import contextlib
+import importlib
+import logging
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import restride
+from restride.bench import inputs
+from restride.bench.case import Case, stored
+from restride.bench.report import Result, Timing
+
+PEERS = ("eager", "compile", "flaggems")
+GEMS_FAMILY = re.compile("gather|scatter|index|embedding|repeat|tile|cat|stack|flip|roll|pad|copy|contiguous")
+MAX_COMPILED_INPUTS = 64  # torch.compile takes minutes over longer lists
+SINGLE_PRECISION_ERROR = 1e-5  # allowed to a long fp32 sum, relative to the result's norm
+
+
+@contextlib.contextmanager
+def implementation(name: str, case: Case, min_bytes: int | None = None) -> Iterator[Callable[..., Tensor]]:
+    if name == "eager":
+        yield case.call
+    elif name == "compile":
+        torch.compiler.reset()
+        yield torch.compile(case.call, dynamic=False)
+    elif name == "restride":
+        with restride.use(min_bytes=min_bytes):
+            yield case.call
+    else:
+        gems = importlib.import_module("flag_gems")
+        with gems.use_gems(include=list(filter(GEMS_FAMILY.search, gems.FULL_CONFIG_BY_FUNC))):
+            yield case.call
+
+
+@contextlib.contextmanager
+def logged_schedules() -> Iterator[list[str]]:
+    """The schedule of each call that restride's kernels serve in the block."""
+    schedules: list[str] = []
+
+    class Listener(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            schedule = record.getMessage().partition(": ")[2]
+            if record.levelno == logging.DEBUG and not schedule.startswith("pytorch"):
+                schedules.append(schedule)
+
+    logger, listener = logging.getLogger("restride"), Listener()
+    level = logger.level
+    logger.addHandler(listener)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield schedules
+    finally:
+        logger.removeHandler(listener)
+        logger.setLevel(level)
+
+
+def device_us(call: Callable[[], Any], runs: int = 9) -> float:
+    """Median time on the device, from a cold cache, with the host's time hidden."""
+    module, evictor = torch.get_device_module(inputs.device()), torch.empty(64 << 20, device=inputs.device())
+    times = []
+    for _ in range(runs):
+        start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
+        for _ in range(16):  # also keeps the device busy for a millisecond or more, while the host runs ahead
+            evictor.sum()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return float(statistics.median(times))
+
+
+def wall_us(call: Callable[[], Any], calls: int = 100) -> float:
+    """Median time per call by the wall clock, which for a small call is the host's time."""
+    synchronize, times = torch.get_device_module(inputs.device()).synchronize, []
+    for _ in range(7):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times)
+
+
+def copy_bytes_per_us() -> float:
+    large = inputs.rand(1 << 28)
+    return 2 * stored(large) / device_us(large.clone)
+
+
+def expected(case: Case) -> Tensor:
+    """PyTorch's result, in float64 for sums."""
+    return case.call(*_fresh(case, torch.float64 if case.sums else None))
+
+
+def error(case: Case, got: Tensor, want: Tensor) -> float:
+    """For sums the relative error, at most 1; for moves, the share of elements that differ."""
+    if got.shape != want.shape:
+        return 1.0
+    if case.sums:
+        return float(((got - want).norm() / want.norm()).nan_to_num(1).clamp(max=1))
+    return int((got != want).count_nonzero()) / want.numel()
+
+
+def is_right(case: Case, error: float) -> bool:
+    return error <= (max(torch.finfo(case.args[0].dtype).eps / 2, SINGLE_PRECISION_ERROR) if case.sums else 0)
+
+
+def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: float, min_bytes: int | None) -> Result:
+    torch.manual_seed(0)
+    case = build()
+    want, written = expected(case), stored(case.call(*_fresh(case)))
+    by_wall_clock = name.startswith("small.")
+    floor = None if by_wall_clock else round((case.moved or stored(case.args) + written) / bandwidth, 1)
+    result = Result(name, floor)
+    if isinstance(case.args[0], list) and len(case.args[0]) > MAX_COMPILED_INPUTS:
+        peers = [peer for peer in peers if peer != "compile"]
+    for contender in ("restride", *peers):
+        try:
+            with _mode(case.deterministic), implementation(contender, case, min_bytes) as call:
+                args = _fresh(case)
+                _poison(written)
+                with logged_schedules() as schedules:
+                    got, extra_bytes = _with_extra_memory(call, args, 0 if case.in_place else written)
+                microseconds = (wall_us if by_wall_clock else device_us)(lambda: call(*case.args))
+        except Exception as failure:  # a failure is a result too, and the run goes on
+            result.timings[contender] = Timing(problem=f"failed: {failure!r}"[:200])
+            continue
+        distance = error(case, got, want)
+        timing = result.timings[contender] = Timing(round(microseconds, 1), float(f"{distance:.1e}"))
+        if contender == "restride":
+            result.schedule, result.extra_bytes = ", ".join(schedules) or "pytorch", extra_bytes
+            timing.problem = f"wrong: error {distance:.1e}" if schedules and not is_right(case, distance) else None
+    return result
+
+
+def _fresh(case: Case, dtype: torch.dtype | None = None) -> list[Any]:
+    """The arguments, with floats cast to `dtype`, and the first one copied if the call writes to it."""
+    args = [a.to(dtype) if dtype and isinstance(a, Tensor) and a.is_floating_point() else a for a in case.args]
+    return [args[0].clone(), *args[1:]] if case.in_place else args
+
+
+def _poison(size: int) -> None:
+    """Spoil the block that the next output gets, so that an unwritten element cannot look right."""
+    torch.get_device_module(inputs.device()).empty_cache()
+    torch.full((size,), 0xFF, dtype=torch.uint8, device=inputs.device())
+
+
+def _with_extra_memory(call: Callable[..., Tensor], args: list[Any], written: int) -> tuple[Tensor, int]:
+    """The call's result, and the most memory that it asked for beyond that."""
+    module = torch.get_device_module(inputs.device())
+    module.reset_peak_memory_stats()
+    before = module.memory_stats()["requested_bytes.all.current"]
+    got = call(*args)
+    return got, module.memory_stats()["requested_bytes.all.peak"] - before - written
+
+
+@contextlib.contextmanager
+def _mode(deterministic: bool) -> Iterator[None]:
+    """Deterministic mode or not. Its filling of new memory is off, so as not to count against the peers."""
+    settings: Any = importlib.import_module("torch.utils.deterministic")
+    before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(deterministic)
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        settings.fill_uninitialized_memory = before[1]

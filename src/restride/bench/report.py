@@ -1,0 +1,99 @@
+"""A benchmark run as data, and as a table."""
+
+import sys
+from dataclasses import asdict, dataclass, field
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Timing:
+    us: float | None = None
+    error: float | None = None
+    problem: str | None = None
+
+
+@dataclass
+class Result:
+    name: str
+    floor_us: float | None  # None where the wall clock is the measure
+    schedule: str = ""
+    extra_bytes: int | None = None  # restride's peak memory beyond the output
+    timings: dict[str, Timing] = field(default_factory=dict)
+
+    def us(self, contender: str) -> float | None:
+        return self.timings.get(contender, Timing()).us
+
+    def over_floor(self, contender: str) -> float | None:
+        microseconds = self.us(contender)
+        return microseconds / self.floor_us if microseconds and self.floor_us else None
+
+
+@dataclass
+class Report:
+    device: str
+    versions: dict[str, str]
+    copy_tb_per_s: float
+    min_bytes: int | None
+    cases: list[Result] = field(default_factory=list)
+
+    @property
+    def contenders(self) -> list[str]:
+        return list(dict.fromkeys(contender for case in self.cases for contender in case.timings))
+
+    @property
+    def title(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.device}, {versions}, copy {self.copy_tb_per_s:.2f} TB/s"
+
+    def ratios(self, contender: str) -> list[float]:
+        return [ratio for case in self.cases if (ratio := case.over_floor(contender))]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+def console() -> Console:
+    """Piped output is never cut to a terminal's width."""
+    return Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)
+
+
+def plain_table(texts: list[str], numbers: list[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in texts:
+        table.add_column(name, overflow="fold")
+    for name in numbers:
+        table.add_column(name, justify="right", overflow="fold")
+    return table
+
+
+def show(report: Report) -> None:
+    contenders, output = report.contenders, console()
+    table = plain_table(["case", "schedule"], ["floor µs", *contenders, "x floor", "extra MB"])
+    for case in report.cases:
+        extra = None if case.extra_bytes is None else case.extra_bytes / 1e6
+        times = (_cell(value, 0 if case.floor_us else 1) for value in (case.floor_us, *map(case.us, contenders)))
+        table.add_row(case.name, case.schedule, *times, _cell(case.over_floor("restride"), 2), _cell(extra, 1))
+    output.print(report.title, table)
+    for contender in contenders:
+        if ratios := report.ratios(contender):
+            output.print(
+                f"{contender:<9}{geometric_mean(ratios):6.2f}x the floor (geometric mean of {len(ratios)} cases)"
+            )
+    for case in report.cases:
+        ours, eager = case.us("restride"), case.us("eager")
+        if ours and eager and ours > 1.05 * eager:
+            output.print(f"{case.name}: restride is {ours / eager - 1:.0%} slower than eager")
+        for contender, timing in case.timings.items():
+            if timing.problem:
+                output.print(f"{case.name}: {contender} {timing.problem}")
+
+
+def _cell(value: float | None, decimals: int) -> str:
+    return "" if value is None else f"{value:.{decimals}f}"

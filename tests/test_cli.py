@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from harness import DEVICE, python
+
+import restride
+from restride.bench import measure, report
+from restride.bench.case import Case
+from restride.bench.chart import draw
+from restride.cli import main
+
+NO_GPU = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_the_demo_runs_from_a_wheel_with_no_gpu_and_claims_no_speed(tmp_path):
+    pytest.importorskip("hatchling")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        assert "restride/py.typed" in wheel.namelist()
+    installed = {"cwd": tmp_path, "PYTHONPATH": tmp_path / "site", **NO_GPU}
+    assert python("-c", "import restride; print(restride.__file__)", **installed).stdout.startswith(str(tmp_path))
+    done = python("-m", "restride", "demo", **installed)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("matches") == 5
+    assert "µs" not in done.stdout and "speed" not in done.stdout
+
+
+def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
+    expected = measure.expected
+    monkeypatch.setattr(measure, "expected", lambda case: expected(case) + 1)
+    assert main(["demo"]) == 1
+    output = capsys.readouterr().out
+    assert output.count("WRONG") == 5
+    assert ("speed-up" in output) == (DEVICE != "cpu")
+
+
+def test_info_and_cache_clear_which_spares_other_files(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    for name in ("restride_rows_rank2_0123456789abcdef.py", "restride_notes.py", "thesis.tex"):
+        (tmp_path / name).write_text("")
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    for fact in (restride.__version__, torch.__version__, "index_select", f"{tmp_path} (1 kernel)"):
+        assert fact in output
+    assert main(["cache", "clear"]) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["restride_notes.py", "thesis.tex"]
+
+
+def test_bench_lists_its_cases(capsys):
+    assert main(["bench", "--list", "--only", r"^(gather|index_select|index_add|repeat|cat)\."]) == 0
+    assert len(capsys.readouterr().out.split()) == 33
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--only", "("], "not a regular expression"),
+        (["--only", "nothing"], "no case matches"),
+        (["--json", "kept.json"], "exists; --force"),
+        (["--json", "missing/new.json"], "cannot write"),
+        (["--chart", "chart.txt"], "must end in"),
+        (["--json", "a.svg", "--chart", "a.svg"], "the same file"),
+        (["--min-bytes", "-1"], "0 or more"),
+        *([([], "needs a supported GPU")] if DEVICE == "cpu" else []),
+    ],
+)
+def test_bench_refuses_before_it_starts(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("kept.json").write_text("precious")
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert Path("kept.json").read_text() == "precious"
+
+
+def test_a_report_as_a_table_and_a_chart(tmp_path, capsys):
+    def result(name, floor, ours, eager):
+        timings = {"restride": report.Timing(ours), "eager": report.Timing(eager)}
+        return report.Result(name, floor, "rows", 0, {**timings, "compile": report.Timing(problem="failed: [boom]")})
+
+    results = report.Report("chip", {"torch": "2"}, 3.0, None, [result("a.x", 10, 10, 80), result("a.y", 10, 40, 20)])
+    results.cases.append(result("small.z", None, 5, 5))
+    report.show(results)
+    output = capsys.readouterr().out
+    for line in ("restride   2.00x", "eager      4.00x", "a.y: restride is 100% slower", "compile failed: [boom]"):
+        assert line in output
+    draw(results, tmp_path / "chart.svg")
+    assert "restride 2.00x" in (tmp_path / "chart.svg").read_text()
+
+
+def test_one_wrong_element_or_a_stalled_sum_is_not_right():
+    want = torch.ones(100_000)
+    move, summed = Case(torch.clone, (want,)), Case(torch.clone, (want.bfloat16(),), sums=True)
+    assert not measure.is_right(move, measure.error(move, want.index_fill(0, torch.tensor(0), 0), want))
+    assert not measure.is_right(summed, measure.error(summed, want * 0.99, want))
+    assert measure.is_right(summed, measure.error(summed, want * 1.001, want))
+
+
+@pytest.mark.gpu
+def test_bench_writes_json_and_a_chart(tmp_path):
+    files = ["--json", str(tmp_path / "run.json"), "--chart", str(tmp_path / "run.png")]
+    assert main(["bench", "--only", "token_shuffle|small.repeat", "--peers", "eager", *files]) == 0
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert saved["format_version"] == 1
+    assert [(case["schedule"], case["extra_bytes"]) for case in saved["cases"]] == [("rows", 0), ("pytorch", 0)]
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
