@@ -71,7 +71,9 @@ CATALOGUE = {
     "segments_per_element": Entry(
         "keys+count+edges+segments", "scatter_add", lambda r, i: (r(5, 30), 1, i(30, 5, 20), r(5, 20)), SORTED
     ),
-    "scanned": Entry("keys+count+edges+scanned", "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),
+    "scanned": Entry(
+        "keys+count+edges+scanned", "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED
+    ),
     "scanned_per_line": Entry(
         "keys+count+edges+scanned",
         "scatter_add",

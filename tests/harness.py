@@ -87,7 +87,14 @@ def profile(**changes):
 
 
 def bits(tensor):
-    return tensor.resolve_conj().resolve_neg().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return (
+        tensor.resolve_conj()
+        .resolve_neg()
+        .cpu()
+        .flatten()
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
+    )
 
 
 def assert_same(got, want):

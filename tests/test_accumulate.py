@@ -126,7 +126,14 @@ def test_special_values_stay_in_their_own_rows(route):
 
 @pytest.mark.parametrize(
     ("shape", "index_shape", "source_shape"),
-    [((4, 3), (0,), (0, 3)), ((4, 0), (2,), (2, 0)), ((), (), ()), ((), (1,), ()), ((4, 3), (), (1, 3)), ((1, 3), (7,), (7, 3))],
+    [
+        ((4, 3), (0,), (0, 3)),
+        ((4, 0), (2,), (2, 0)),
+        ((), (), ()),
+        ((), (1,), ()),
+        ((4, 3), (), (1, 3)),
+        ((1, 3), (7,), (7, 3)),
+    ],
 )
 def test_empty_and_0d(shape, index_shape, source_shape, route):
     check_sum(torch.index_add, rand(*shape), 0, ids(shape[0] if shape else 1, *index_shape), rand(*source_shape))
@@ -143,7 +150,9 @@ def test_gather_backward():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("width", "dim", "per_element"), [(1, 0, False), (96, 0, False), (32, 1, False), (3, 0, True)])
-@pytest.mark.parametrize("count", [200, pytest.param(4000, marks=pytest.mark.gpu), pytest.param(300_000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "count", [200, pytest.param(4000, marks=pytest.mark.gpu), pytest.param(300_000, marks=pytest.mark.gpu)]
+)
 def test_deterministic_mode_repeats_bit_for_bit(count, width, dim, per_element, dtype):
     base, source = (rand(n, width, dtype=dtype).transpose(0, dim).contiguous() for n in (6, count))
     index = ids(6, *source.shape) if per_element else ids(6, count) * ids(2, count)

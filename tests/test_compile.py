@@ -24,7 +24,10 @@ def test_every_schedule_compiles_with_asserts_and_wide_accesses(offsets):
         assert offsets == "wide" or not any(found.startswith("div") for found in compiled[name]), name
     for name in VECTORISED:
         for access in ("ld", "st"):
-            assert any(re.match(rf"{access}\..*(v4\.b32|v2\.b64)", found) for found in compiled[name]), (name, compiled[name])
+            assert any(re.match(rf"{access}\..*(v4\.b32|v2\.b64)", found) for found in compiled[name]), (
+                name,
+                compiled[name],
+            )
     assert not any("shfl" in compiled[name] for name in CATALOGUE if name.startswith("staged"))
 
 

@@ -18,7 +18,15 @@ def test_any_layout(layout, repeats):
 
 @pytest.mark.parametrize(
     ("shape", "repeats"),
-    [((), ()), ((), (3, 2)), ((2, 3), (0, 2)), ((2, 3), (2, 0, 1)), ((0, 3), (2, 2)), ((1,), (5000,)), ((1, 1), (1, 1))],
+    [
+        ((), ()),
+        ((), (3, 2)),
+        ((2, 3), (0, 2)),
+        ((2, 3), (2, 0, 1)),
+        ((0, 3), (2, 2)),
+        ((1,), (5000,)),
+        ((1, 1), (1, 1)),
+    ],
 )
 def test_empty_0d_and_zero_repeats(shape, repeats):
     check_move(Tensor.repeat, rand(*shape), repeats)
@@ -35,5 +43,9 @@ def test_tile_arrives_as_repeat():
 def test_the_direct_call_takes_repeats_as_torch_does():
     source = rand(2, 3)
     with served():
-        for got in (restride.repeat(source, 2, 3), restride.repeat(source, (2, 3)), restride.repeat(source, repeats=[2, 3])):
+        for got in (
+            restride.repeat(source, 2, 3),
+            restride.repeat(source, (2, 3)),
+            restride.repeat(source, repeats=[2, 3]),
+        ):
             assert_same(got, source.repeat(2, 3))

@@ -50,7 +50,15 @@ def test_out_of_another_shape_is_resized():
 
 @pytest.mark.parametrize(
     ("shape", "dim", "index_shape"),
-    [((3, 0, 3), 0, (5,)), ((4, 3), 1, (0,)), ((4, 3), 0, ()), ((4,), 0, ()), ((), 0, ()), ((), -1, (1,)), ((1, 1), 0, (9,))],
+    [
+        ((3, 0, 3), 0, (5,)),
+        ((4, 3), 1, (0,)),
+        ((4, 3), 0, ()),
+        ((4,), 0, ()),
+        ((), 0, ()),
+        ((), -1, (1,)),
+        ((1, 1), 0, (9,)),
+    ],
 )
 def test_index_select_on_empty_and_0d(shape, dim, index_shape):
     check_move(torch.index_select, rand(*shape), dim, ids(shape[dim] if shape else 1, *index_shape))

@@ -102,7 +102,9 @@ class Call:
 def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:
     """The tensors in slot order, and the rest as text, in which 1, 1.0 and True differ and NaN equals itself."""
     if isinstance(args[0], Tensor):
-        return [arg for arg in args if isinstance(arg, Tensor)], repr([arg for arg in args if not isinstance(arg, Tensor)])
+        return [arg for arg in args if isinstance(arg, Tensor)], repr(
+            [arg for arg in args if not isinstance(arg, Tensor)]
+        )
     return args[0], repr(args[1:])
 
 

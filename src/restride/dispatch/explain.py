@@ -84,11 +84,12 @@ def _describe(step: Launch | Sort, backend: Backend) -> Iterator[str]:
     transfer, tiling, bound = step.transfer, step.tiling, bind(step, backend.max_programs)
     special = "" if transfer.axis is None else f", {'indexed' if transfer.index else 'joined'} on axis {transfer.axis}"
     yield f"  merged axes  {transfer.shape}{special}"
-    views = {"target": transfer.target, "source": transfer.sources and transfer.source, "index": transfer.index}
-    for name, view in views.items():
-        if view:
-            others = len(transfer.sources) - 1 if name == "source" else 0
-            yield f"  {name:<13}{view.dtype.name}, strides {view.strides}" + (f", and {others:,} more" if others else "")
-    yield f"  tile         {tiling.height} x {tiling.width} over axes {tiling.rows} x {tiling.columns}, {tiling.warps} warps"
+    views = {"target": (transfer.target,), "source": transfer.sources, "index": (transfer.index,)}
+    for name, group in views.items():
+        if group and (view := group[0]):
+            others = f", and {len(group) - 1:,} more" if len(group) > 1 else ""
+            yield f"  {name:<13}{view.dtype.name}, strides {view.strides}{others}"
+    axes = f"{tiling.rows} x {tiling.columns}"
+    yield f"  tile         {tiling.height} x {tiling.width} over axes {axes}, {tiling.warps} warps"
     yield f"  grid         {bound.programs:,} programs, {64 if step.wide_offsets else 32}-bit offsets\n"
     yield bound.kernel.source

@@ -36,7 +36,9 @@ def index_select(grad: Tensor, source: Input, dim: int, index: Tensor) -> Sequen
     return restride.index_add(_zeros(grad, source), dim, index, grad), None
 
 
-def index_add(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input, alpha: complex) -> Sequence[Tensor | None]:
+def index_add(
+    grad: Tensor, base: Input, dim: int, index: Tensor, source: Input, alpha: complex
+) -> Sequence[Tensor | None]:
     if not source.wanted:
         return grad, None, None
     rows = restride.index_select(grad, dim, index)

@@ -90,7 +90,9 @@ def _operators(names: str | Iterable[str]) -> frozenset[str]:
             raise TypeError(f"operators are given by name, such as 'gather', not as {name!r}")
         if name not in KNOWN_NAMES:
             [nearest] = difflib.get_close_matches(name.lower(), KNOWN_NAMES, n=1, cutoff=0)
-            raise ValueError(f"unknown operator {name!r}; did you mean {nearest!r}? There are: {', '.join(KNOWN_NAMES)}")
+            raise ValueError(
+                f"unknown operator {name!r}; did you mean {nearest!r}? There are: {', '.join(KNOWN_NAMES)}"
+            )
     return frozenset(KNOWN_NAMES[name] for name in names)
 
 

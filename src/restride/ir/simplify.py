@@ -66,22 +66,22 @@ def _as_words(transfer: Transfer, factor: int) -> Transfer:
 
 def _sort(transfer: Transfer) -> Transfer:
     """Drop axes of length one, and put the rest in the target's memory order."""
-    target = _forget_idle_strides(transfer).target
+    transfer = _forget_idle_strides(transfer)
     kept = [axis for axis, length in enumerate(transfer.shape) if length > 1 or axis == transfer.axis]
     if not kept:
         return transfer.reshaped((1,), None, lambda view: view.strided((1,)))
-    kept.sort(key=lambda axis: -(target.strides[axis] or inf))
-    return _forget_idle_strides(transfer.along(kept))
+    kept.sort(key=lambda axis: -(transfer.target.strides[axis] or inf))
+    return transfer if kept == list(range(transfer.rank)) else transfer.along(kept)
 
 
 def _forget_idle_strides(transfer: Transfer) -> Transfer:
     """Zero the stride of a view that has one position on the special axis: it may be any number."""
     axis = transfer.axis
-    if axis is None:
+    if axis is None or not any(shape[axis] == 1 and view.strides[axis] for view, shape in transfer.extents):
         return transfer
     target, *others = (
         view.strided((*view.strides[:axis], 0, *view.strides[axis + 1 :])) if shape[axis] == 1 else view
-        for view, shape in transfer.extents()
+        for view, shape in transfer.extents
     )
     index = others.pop() if transfer.index else None
     base = others.pop() if transfer.base else None
@@ -103,7 +103,7 @@ def _mergeable(transfer: Transfer, outer: int) -> bool:
         return False
     return all(
         shape[outer] == 1 or view.strides[outer] == view.strides[inner] * shape[inner]
-        for view, shape in transfer.extents()
+        for view, shape in transfer.extents
     )
 
 

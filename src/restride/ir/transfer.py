@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment worth knowing
@@ -99,8 +101,10 @@ class Transfer:
 
     def shape_with(self, length: int) -> tuple[int, ...]:
         """The shape, with another length along the special axis."""
-        return tuple(length if axis == self.axis else n for axis, n in enumerate(self.shape))
+        shape, axis = self.shape, self.axis
+        return shape if axis is None else (*shape[:axis], length, *shape[axis + 1 :])
 
+    @cached_property
     def extents(self) -> list[tuple[View, tuple[int, ...]]]:
         """Each view with the shape that it can touch: target, sources, base, index."""
         indexed = self.shape_with(self.bound) if self.index else self.shape
@@ -111,14 +115,15 @@ class Transfer:
 
     def reach(self) -> int:
         """The largest offset, in elements, that any view is asked for."""
-        spans = (sum((n - 1) * s for n, s in zip(shape, view.strides, strict=True)) for view, shape in self.extents())
-        return max(self.bound, *spans)
+        return max(
+            self.bound, *(sum(map(mul, shape, view.strides)) - sum(view.strides) for view, shape in self.extents)
+        )
 
     def least_bytes(self) -> int:
         """Bytes that must cross the memory bus, if an index spreads as widely as it can."""
         points = prod(self.shape)
         total = 0
-        for view, shape in self.extents():
+        for view, shape in self.extents:
             held = prod(n for n, stride in zip(shape, view.strides, strict=True) if stride)
             whole = self.base is not None and view in (self.target, self.base)
             total += (held if whole else min(held, points)) * view.dtype.size

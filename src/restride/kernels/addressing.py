@@ -11,7 +11,8 @@ def triton_type(name: str) -> str:
 class Addressing:
     """See Note [Rows, columns and outer axes]. Counter `row` over axes 0 and 1 splits into `row0` and `row1`."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: Structure, full_tile: bool = False) -> None:
+        self._full_tile = full_tile
         self._structure = structure
         self._tiling = structure.tiling
         self._views = dict(structure.views)
@@ -32,7 +33,8 @@ class Addressing:
             first = "" if structure.one_column_tile else f"column_tile * {tiling.width} + "
             lines.append(f"column = {first}tl.arange(0, {tiling.width})[None, :]")
             lines += self._split("column", tiling.columns)
-        lines.append("row_inside = row < row_count")
+        every = f"tl.full(({tiling.height}, 1), 1, tl.int1)"
+        lines.append(f"row_inside = {every if self._full_tile else 'row < row_count'}")
         if not structure.whole_columns:
             lines.append("column_inside = column < column_count")
         return "\n".join(lines)
@@ -76,7 +78,9 @@ class Addressing:
 
     def load_ids(self, dtype: str) -> str:
         mask = self.mask("index")
-        return f"load_index(index + {self.offset('index')}, {'column >= 0' if mask == 'None' else mask}, bound, {dtype})"
+        return (
+            f"load_index(index + {self.offset('index')}, {'column >= 0' if mask == 'None' else mask}, bound, {dtype})"
+        )
 
     def as_target(self, values: str, dtype: str) -> str:
         """`values`, of type `dtype`, as the target stores them."""

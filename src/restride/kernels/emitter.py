@@ -3,6 +3,7 @@
 import re
 from functools import cache, lru_cache
 from itertools import chain
+from textwrap import indent
 from typing import NamedTuple
 
 import jinja2
@@ -12,7 +13,17 @@ from restride.kernels.addressing import Addressing, triton_type
 from restride.kernels.structure import Arguments, Number, Structure
 from restride.planner.plan import Launch
 
-HELPERS = ("add_terms", "add_within_runs", "convert", "count_below", "divide", "load_index", "multiple_of", "pick")
+HELPERS = (
+    "add_terms",
+    "add_within_runs",
+    "convert",
+    "count_below",
+    "divide",
+    "load_index",
+    "load_scattered",
+    "multiple_of",
+    "pick",
+)
 
 
 class Kernel(NamedTuple):
@@ -60,23 +71,34 @@ def emit(structure: Structure) -> Kernel:
         "numbers": numbers,
         "counter_type": _integer_type(structure.wide_counts),
         "offset_type": _integer_type(structure.wide_offsets),
-        "a": Addressing(structure),
     }
-    body = _tidy(_templates().get_template(f"{structure.template}.jinja").render(context))
+    template = _templates().get_template(f"{structure.template}.jinja")
+    body = _tidy(template.render(context, a=Addressing(structure)))
+    if structure.peeled:
+        full = _tidy(template.render(context, a=Addressing(structure, full_tile=True)))
+        body = f"if tile + 1 < tile_count:\n{indent(full, '    ')}\nelse:\n{indent(body, '    ')}"
     mentioned = set(re.findall(r"\w+", re.sub(r"#.*", "", body)))
     mentioned |= {"tile_count"} if structure.loops else set()
     mentioned |= {"alpha_bits"} if "alpha" in mentioned else set()
-    pointers = [name for name in (*views, "table") if name in mentioned and (name, structure.template) != ("source", "table")]
-    scalars = {name: number for name, number in numbers.items() if name in mentioned and name not in structure.per_piece}
+    pointers = [
+        name for name in (*views, "table") if name in mentioned and (name, structure.template) != ("source", "table")
+    ]
+    scalars = {
+        name: number for name, number in numbers.items() if name in mentioned and name not in structure.per_piece
+    }
     mentioned |= {"multiple_of"} if any(number.multiple > 1 for number in scalars.values()) else set()
     name = f"restride_{structure.schedule}_rank{structure.rank}"
-    source = _templates().get_template("kernel.jinja").render(
-        context,
-        name=name,
-        body=body,
-        pointers=pointers,
-        scalars=scalars,
-        helpers=[helper for helper in HELPERS if helper in mentioned],
+    source = (
+        _templates()
+        .get_template("kernel.jinja")
+        .render(
+            context,
+            name=name,
+            body=body,
+            pointers=pointers,
+            scalars=scalars,
+            helpers=[helper for helper in HELPERS if helper in mentioned],
+        )
     )
     return Kernel(name, source, tuple(pointers), tuple(scalars))
 

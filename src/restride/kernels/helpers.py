@@ -33,6 +33,13 @@ def load_index(
 
 
 @triton.jit
+def load_scattered(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
+    flat_mask = tl.reshape(tl.broadcast_to(mask, pointers.shape), (pointers.numel,))
+    return tl.reshape(tl.load(tl.reshape(pointers, (pointers.numel,)), mask=flat_mask), pointers.shape)
+
+
+@triton.jit
 def convert(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """PyTorch's cast. bfloat16 goes by its bits, because the interpreter rounds it wrongly."""
     if values.dtype == tl.bfloat16:

@@ -45,6 +45,7 @@ class Structure(NamedTuple):
     loops: bool  # the grid is shorter than the work
     one_column_tile: bool
     whole_columns: bool  # and that tile is full
+    peeled: bool  # only the last tile is masked: a mask that may end inside a vector would split every access
 
 
 class Arguments:
@@ -60,6 +61,7 @@ class Arguments:
         self._accesses: dict[str, Access] = {}
         self._numbers: dict[str, Number] = {}
         self._options = dict(launch.options)
+        self._peeled = launch.schedule in ("strided", "keys") and not launch.tiling.columns
         self._add_views()
         self._add_counts()
         if launch.from_table:
@@ -84,6 +86,7 @@ class Arguments:
             loops=self.tile_count > max_programs,
             one_column_tile=launch.column_count <= launch.tiling.width,
             whole_columns=launch.column_count == launch.tiling.width,
+            peeled=self._peeled,
         )
 
     def _add(self, name: str, value: int, wide: bool, multiple: int = 1) -> None:
@@ -109,6 +112,7 @@ class Arguments:
             self._options["alignment"] = _join_alignment(launch)
         rows = launch.tiling.rows
         numbering = dense_strides(transfer.shape, rows)
+        shapes = {} if launch.from_table else dict(transfer.extents)
         for name, view in views.items():
             if view is None:
                 continue
@@ -118,7 +122,11 @@ class Arguments:
             self._accesses[name] = Access(
                 view.dtype.name, tuple(s if s in (0, 1) else None for s in strides), linear and not launch.from_table
             )
-            multiple = _vector_multiple(view.dtype, [s for s in strides if s != 1]) if 1 in strides else 1
+            # Triton lays a tile out for vectors wherever addresses allow, even if a ragged mask then splits
+            # them into scattered elements. So alignment is claimed only as far as the length shares it.
+            shape = shapes.get(view, transfer.shape)
+            steps = [length if stride == 1 else stride for length, stride in zip(shape, strides, strict=False)]
+            multiple = _vector_multiple(view.dtype, steps) if 1 in strides else 1
             for axis, stride in enumerate(strides):
                 if stride > 1:
                     self._add(f"{name}_stride{axis}", stride, self.wide_offsets, multiple)
@@ -128,13 +136,14 @@ class Arguments:
 
         def multiple(axes: Sequence[int | None], *values: int) -> int:
             # A mask or a span that ends inside a vector splits it. That matters only on a contiguous axis.
-            last = axes[-1] if axes else None
-            views = (view for view in (transfer.target, *transfer.sources) if last is not None and view.strides[last] == 1)
-            return max((_vector_multiple(view.dtype, values) for view in views), default=1)
+            if not axes or (last := axes[-1]) is None:
+                return 1
+            dtypes = {view.dtype for view in (transfer.target, *transfer.sources) if view.strides[last] == 1}
+            return max((_vector_multiple(dtype, values) for dtype in dtypes), default=1)
 
         wide = self.wide_counts
         self._add("tile_count", self.tile_count, wide)
-        self._add("row_count", launch.row_count, wide, multiple(tiling.rows, launch.row_count))
+        self._add("row_count", launch.row_count, wide, 1 if self._peeled else multiple(tiling.rows, launch.row_count))
         self._add("column_count", launch.column_count, wide, multiple(tiling.columns, launch.column_count))
         self._add_divisor("row_tiles", ceil_div(launch.row_count, tiling.height))
         self._add_divisor("column_tiles", ceil_div(launch.column_count, tiling.width))

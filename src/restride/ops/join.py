@@ -24,7 +24,9 @@ def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowerin
     first = pieces[0].shape
     axis = wrap_axis(dim, len(first))
     before, after = first[:axis], first[axis + 1 :]
-    matching = (len(shape) == len(first) and (shape[:axis], shape[axis + 1 :]) == (before, after) for _, shape, *_ in pieces)
+    matching = (
+        len(shape) == len(first) and (shape[:axis], shape[axis + 1 :]) == (before, after) for _, shape, *_ in pieces
+    )
     require(all(matching), "the shapes differ off the joined axis")
     shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
     order = (0, *range(2, len(shape)), 1) if all(map(_looks_channels_last, inputs)) else None

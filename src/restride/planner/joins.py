@@ -12,11 +12,12 @@ from restride.planner.tiles import fastest_axis, flat
 
 def plan_join(plan: Plan, transfer: Transfer) -> None:
     backend = plan.backend
-    runs = _runs(transfer, backend.max_pointer_inputs)
-    if len(runs) <= backend.max_join_launches or not backend.pointer_tables:
-        for run in runs:
-            plan_move(plan, _cut(transfer, run))
-        return
+    if len(transfer.sources) <= backend.max_join_launches * backend.max_pointer_inputs or not backend.pointer_tables:
+        runs = _runs(transfer, backend.max_pointer_inputs)
+        if len(runs) <= backend.max_join_launches or not backend.pointer_tables:
+            for run in runs:
+                plan_move(plan, _cut(transfer, run))
+            return
     by_type: dict[DType, list[int]] = defaultdict(list)
     for member, source in enumerate(transfer.sources):
         by_type[source.dtype].append(member)

@@ -1,5 +1,8 @@
 """Schedules that write each target element once: copies, lookups and short joins."""
 
+from dataclasses import replace
+from math import prod
+
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import power_above, power_below
 from restride.ir.simplify import lanes, simplify
@@ -10,6 +13,8 @@ from restride.planner.tiles import LEAST_FILL, covering_width, fastest_axis, fil
 MIN_TRANSPOSED_LENGTH = 8  # a shorter last axis reads well enough in the flat order
 MIN_STAGED_LENGTH = 32  # a shorter axis lies in a few cache lines anyway
 MAX_STAGED_EXCESS = 4  # staging reads the whole axis, so the index must want a fair part of it
+SHARING_ROWS = 4  # staged together, where they have one index
+COPIES_PER_LOAD = 4
 MIN_SLAB_REUSE = 2  # slabs pay only if a source row is read again
 
 
@@ -20,6 +25,10 @@ def plan_move(plan: Plan, transfer: Transfer) -> None:
             break
     else:
         launch = Launch("strided", "move", *flat(transfer, plan.backend))
+    # An output that the cache cannot hold anyway should not push out the table that is still being read.
+    streamed = transfer.index and prod(transfer.shape) * transfer.target.dtype.size > 2 * plan.backend.cache_bytes
+    if streamed and launch.template == "move":
+        launch = replace(launch, options={"store_policy": "evict_first"})
     plan.steps.append(launch)
 
 
@@ -37,15 +46,18 @@ def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
     if axis == last:
         if transfer.rank == 1:
             return None
-        across = min(across, power_above(transfer.count(range(last))))
-        shared = [other for other in range(last) if not index.strides[other]]
-        # Rows that share their index load it once.
-        rows = tuple(shared if transfer.count(shared) >= across and shared else range(last))
-        tiling = Tiling(rows, (last,), across, along, staging_warps(backend, rule, span * across))
+        rows, warps = tuple(range(last)), staging_warps(backend, rule, span * across)
+        shared = tuple(other for other in rows if not index.strides[other])
+        if transfer.count(shared) >= max(across, SHARING_ROWS):
+            # An int64 index outweighs the data. Rows that share theirs load it once, into the same registers.
+            rows, across = shared, max(across, min(SHARING_ROWS, backend.stage_bytes // (span * size)))
+        tiling = Tiling(rows, (last,), min(across, power_above(transfer.count(rows))), along, warps)
     else:
         across = min(max(across, backend.stage_run_bytes // size), power_above(transfer.shape[last]))
+        if span * across > backend.max_warps * backend.warp_size * rule.depth:
+            return None
         tiling = Tiling((axis,), (last,), along, across, staging_warps(backend, rule, span * across))
-    if span * across * size > backend.stage_bytes or span * across > backend.max_warps * backend.warp_size * rule.depth:
+    if span * across * size > backend.stage_bytes or span > backend.max_warps * backend.warp_size * rule.depth:
         return None
     return Launch("staged", "staged", transfer, tiling, options={"span": span})
 
@@ -53,26 +65,26 @@ def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
 def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
     """The source outgrows the cache: look up one slab of its columns at a time, which does not."""
     axis, index, last = transfer.axis, transfer.index, transfer.rank - 1
-    if index is None or axis is None or axis == last or transfer.source.strides[last] != 1:
+    if index is None or axis is None or axis == last or fastest_axis(transfer.source.strides) not in (axis, last):
         return None
     size, line = transfer.target.dtype.size, backend.line_bytes
     if transfer.bound * transfer.count(range(axis + 1, transfer.rank)) * size <= backend.cache_bytes:
         return None
-    # An index per element uses one element of each sector that it fetches: the rest is reuse.
-    per_element = index.strides[last] != 0
+    # A lookup per element uses one element of each sector that it fetches: the rest is reuse.
+    per_element = index.strides[last] != 0 or transfer.source.strides[last] != 1
     if not per_element and transfer.shape[axis] < MIN_SLAB_REUSE * transfer.bound:
         return None
     slab = min(power_below(backend.cache_bytes // transfer.bound), 4 * line)
     if slab < line or transfer.shape[last] * size <= slab:
         return None
     # A sector that two slabs share would be written half at a time, and fetched from memory in between.
-    if transfer.target.strides[axis] * size % backend.sector_bytes:
+    if not per_element and transfer.target.strides[axis] * size % backend.sector_bytes:
         return None
     rule = backend.scalars if per_element else backend.rows
     elements = threads(backend, rule) * rule.depth * lanes(transfer)
     width = slab // size
     tiling = Tiling((axis,), (last,), max(elements // width, 1), width, rule.warps, slabs=True)
-    return Launch("slabs", "move", transfer, tiling, options={"load_policy": "evict_last", "store_policy": "evict_first"})
+    return Launch("slabs", "move", transfer, tiling)
 
 
 def _rows(transfer: Transfer, backend: Backend) -> Launch | None:
@@ -98,9 +110,12 @@ def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:
     copies = strides.index(0)
     between = transfer.count(axis for axis in range(copies, transfer.rank) if strides[axis])
     width = threads(backend, rule) * (VECTOR_BYTES // transfer.target.dtype.size)
-    if between * transfer.source.dtype.size <= backend.cache_bytes // 2 or fill(transfer.shape[last], width) < LEAST_FILL:
+    if (
+        between * transfer.source.dtype.size <= backend.cache_bytes // 2
+        or fill(transfer.shape[last], width) < LEAST_FILL
+    ):
         return None
-    height = min(power_above(transfer.shape[copies]), rule.depth)
+    height = min(power_above(transfer.shape[copies]), COPIES_PER_LOAD)
     return Launch("repeated", "move", transfer, Tiling((copies,), (last,), height, width, rule.warps, slabs=True))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from restride.backends.profile import Backend
@@ -63,7 +64,7 @@ class Launch:
         per_position = transfer.count(axis for axis in self.tiling.rows if axis != transfer.axis)
         return [per_position * span.length for span in transfer.spans]
 
-    @property
+    @cached_property
     def tile_count(self) -> int:
         tiling = self.tiling
         if self.from_table:

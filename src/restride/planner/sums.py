@@ -22,31 +22,33 @@ from restride.planner.tiles import covering_width, flat, staging_warps, threads
 MAX_OWNERS_PER_ENTRY = 4
 MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
 MIN_OWNER_SCAN = 256  # shorter indices share the kernel of this length
+OWNER_VECTOR = 8  # columns per thread: one access of the 16-bit floats that this schedule mostly serves
+MAX_OWNER_LANES = 64
+MIN_OWN_COLUMNS = 16
 
 
 def plan_sum(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     transfer, backend = simplify(transfer), plan.backend
-    dtype, last = transfer.target.dtype, transfer.rank - 1
-    entries = transfer.count(entry_axes(transfer))
-    source_bytes = prod(transfer.shape) * dtype.size
-    row_bytes = 0 if last in entry_axes(transfer) else transfer.shape[last] * dtype.size
-    narrow, small = row_bytes < backend.min_sorted_row_bytes, source_bytes < backend.min_sorted_bytes
+    dtype, axes = transfer.target.dtype, entry_axes(transfer)
+    summed, entries, owners = accumulator(dtype), transfer.count(axes), owner_count(transfer)
+    row_length = 0 if transfer.rank - 1 in axes else transfer.shape[-1]
+    narrow = row_length * summed.size < backend.min_sorted_row_bytes
+    converted = 0 if dtype == summed else prod(transfer.shape_with(transfer.bound))
+    small = (prod(transfer.shape) + 2 * converted) * summed.size < backend.min_sorted_bytes
     any_order = not (deterministic and "float" in dtype.name)
-    atomic = any_order and dtype.name in backend.atomic_types
-    # 16-bit floats can be added atomically in an fp32 copy of the target, if most of it is touched.
-    atomic_in_copy = any_order and accumulator(dtype) == FLOAT32 and FLOAT32.name in backend.atomic_types
-    crowded = owner_count(transfer) <= MAX_OWNERS_PER_ENTRY * entries
-    dense = crowded if transfer.base else owner_count(transfer) <= entries
+    crowded = owners <= MAX_OWNERS_PER_ENTRY * entries
+    dense = crowded if transfer.base else owners <= entries
     scan = _scan_tiling(plan, transfer) if crowded else None
+    atomics_win = any_order and summed.name in backend.atomic_types and (small or (narrow and not scan))
 
-    if atomic and (small or (narrow and not scan)):
+    if atomics_win and dtype == summed:
         _atomics(plan, transfer)
     elif tiling := _owner_tiling(plan, transfer, dense):
         _owners(plan, transfer, tiling, dense)
+    elif atomics_win and summed == FLOAT32 and crowded:
+        _atomics_in_copy(plan, transfer)
     elif scan:
         _scanned(plan, transfer, scan)
-    elif atomic_in_copy and narrow and crowded:
-        _atomics_in_copy(plan, transfer)
     else:
         _segments(plan, transfer, dense)
 
@@ -69,6 +71,7 @@ def _atomics(plan: Plan, transfer: Transfer) -> None:
 
 
 def _atomics_in_copy(plan: Plan, transfer: Transfer) -> None:
+    """16-bit floats are added in an fp32 copy of the target, which is then rounded once."""
     shape = transfer.shape_with(transfer.bound)
     copy = plan.scratch(FLOAT32, prod(shape), dense_strides(shape, range(transfer.rank)))
     _atomics(plan, replace(transfer, target=copy, base=transfer.base or transfer.target))
@@ -80,31 +83,45 @@ def _features(transfer: Transfer) -> tuple[int, ...]:
     return tuple(axis for axis in range(transfer.rank) if axis not in entries)
 
 
+def _columns(transfer: Transfer) -> tuple[int, ...]:
+    """The last axis where it is a feature worth a tile of its own, which keeps it contiguous; else all features."""
+    features = _features(transfer)
+    worthwhile = lanes(transfer) > 1 or (transfer.rank - 1 in features and transfer.shape[-1] >= MIN_OWN_COLUMNS)
+    return features[-1:] if worthwhile else features
+
+
 def _owner_tiling(plan: Plan, transfer: Transfer, dense: bool) -> Tiling | None:
     backend, entries = plan.backend, entry_axes(transfer)
     if len(entries) > 1 or transfer.count(entries) > backend.max_owner_entries:
         return None
-    features = _features(transfer)
-    columns = features[-1:] if lanes(transfer) > 1 else features
-    width = min(power_above(transfer.count(columns)), backend.warp_size * 8)
+    features, rule = _features(transfer), backend.owners
+    columns = _columns(transfer)
     owners = transfer.bound if dense else transfer.count(entries)
-    if owners * ceil_div(transfer.count(features), width) > backend.max_owner_programs:
-        return None
-    return Tiling(entries, columns, 1, width, backend.owners.warps)
+
+    def programs(width: int) -> int:
+        others = transfer.count(features) // transfer.count(columns)
+        return owners * others * ceil_div(transfer.count(columns), width)
+
+    # Each program pays to read the index, so many owners want wide tiles. Few owners have long runs,
+    # and want narrow tiles with more lanes.
+    width = min(power_above(transfer.count(columns)), threads(backend, rule) * OWNER_VECTOR)
+    while width > backend.warp_size and programs(width // 2) <= backend.max_owner_programs // 8:
+        width //= 2
+    return Tiling(entries, columns, 1, width, rule.warps) if programs(width) <= backend.max_owner_programs else None
 
 
 def _owners(plan: Plan, transfer: Transfer, tiling: Tiling, dense: bool) -> None:
     """A short index needs no sort: each owner reads all of it to find its own entries."""
     rule, entries = plan.backend.owners, transfer.count(tiling.rows)
-    window = min(threads(plan.backend, rule) * rule.depth * 8 // tiling.width, MIN_OWNER_SCAN)
-    span = MIN_OWNER_SCAN if entries <= MIN_OWNER_SCAN else power_above(plan.backend.max_owner_entries)
+    lane_count = min(threads(plan.backend, rule) * OWNER_VECTOR * rule.depth // tiling.width, MAX_OWNER_LANES)
+    span = max(power_above(entries), MIN_OWNER_SCAN)
     launch = Launch(
         "owners",
         "owners",
         transfer if dense else _in_place(plan, transfer),
         tiling,
         numbers={"entry_count": entries},
-        options={"dense": dense, "span": span, "window": window},
+        options={"dense": dense, "span": span, "lanes": lane_count},
         rows=transfer.bound if dense else entries,
     )
     plan.steps.append(launch)
@@ -115,11 +132,16 @@ def _scan_tiling(plan: Plan, transfer: Transfer) -> Tiling | None:
     if transfer.axis != last or transfer.count(features) < MIN_SCANNED_LINES:
         return None
     rule, longest = backend.scanned, power_above(max(transfer.shape[last], transfer.bound))
-    most = min(backend.stage_bytes // accumulator(transfer.target.dtype).size, backend.max_warps * backend.warp_size * rule.depth)
+    most = min(
+        backend.stage_bytes // accumulator(transfer.target.dtype).size,
+        backend.max_warps * backend.warp_size * rule.depth,
+    )
     if longest > most:
         return None
     height = max(threads(backend, rule) * rule.depth // longest, 1)
-    return Tiling(features, (last,), height, power_above(transfer.bound), staging_warps(backend, rule, height * longest))
+    return Tiling(
+        features, (last,), height, power_above(transfer.bound), staging_warps(backend, rule, height * longest)
+    )
 
 
 def _scanned(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
@@ -140,9 +162,9 @@ def _scanned(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
 
 def _segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
     """Sort the entries by key; then each owner sums its run, with help if that is long."""
-    backend, entries, features = plan.backend, entry_axes(transfer), _features(transfer)
+    backend, entries = plan.backend, entry_axes(transfer)
     rule, count = backend.segments, lanes(transfer)
-    columns = features[-1:] if count > 1 else features
+    columns = _columns(transfer)
     elements = threads(backend, rule) * (count if count > 1 or not columns else 4)
     width = covering_width(transfer.count(columns), elements // rule.warps, elements)
     tiling = Tiling(entries, columns, elements // width, width, rule.warps)

@@ -3,7 +3,7 @@
 from restride.backends.profile import Backend, Tile
 from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.simplify import lanes, split_lanes
-from restride.ir.transfer import Transfer
+from restride.ir.transfer import VECTOR_BYTES, Transfer
 from restride.planner.plan import Tiling
 
 LEAST_FILL = 0.85  # of a tile's columns, below which a narrower tile is tried
@@ -17,7 +17,9 @@ def flat(transfer: Transfer, backend: Backend, tile: Tile | None = None) -> tupl
     """Walk all axes as one, a vector to a row: no lane idles, whatever the lengths are."""
     rows, count = tuple(range(transfer.rank)), lanes(transfer)
     tile = tile or (backend.vectors if count > 1 else backend.scalars)
-    height = threads(backend, tile) * tile.depth
+    # Loads narrower than the rule expects need more of them in flight to cover the memory's latency.
+    loaded = count * (transfer.source if transfer.sources else transfer.target).dtype.size
+    height = threads(backend, tile) * tile.depth * (2 if loaded < (VECTOR_BYTES if count > 1 else 4) else 1)
     if count == 1:
         return transfer, Tiling(rows, (), height, 1, tile.warps)
     return split_lanes(transfer, count), Tiling(rows, (transfer.rank,), height, count, tile.warps)

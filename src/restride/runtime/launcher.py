@@ -16,6 +16,8 @@ from restride.runtime import code_cache, private
 # Asserts need `debug`, which would also check every integer operation for overflow.
 COMPILE_OPTIONS = {"debug": True, "sanitize_overflow": False}
 
+INLINE_COPY_BYTES = 64 << 10
+
 
 def allocate(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, deterministic: bool
@@ -77,8 +79,8 @@ class _Launcher:
         table = torch.frombuffer(entries, dtype=torch.int64)
         if self._device.type == "cpu":
             return table
-        # From pinned memory the copy is queued, where from ordinary memory it would wait for the device.
-        return table.pin_memory().to(self._device, non_blocking=True)
+        # A short copy rides in the command stream. A longer one waits for the device unless it is pinned.
+        return (table if table.nbytes <= INLINE_COPY_BYTES else table.pin_memory()).to(self._device, non_blocking=True)
 
     def _launch(self, tensors: list[Tensor]) -> None:
         """The ordinary way, which compiles if it must."""
@@ -113,4 +115,6 @@ class _Sorter:
 def _bytes_at(tensor: Tensor, view: View, length: int) -> Tensor:
     """The bytes of `tensor`'s memory from where `view` starts."""
     start = int(tensor.storage_offset()) * tensor.element_size() + view.offset
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (length,), (1,))
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
+        tensor.untyped_storage(), start, (length,), (1,)
+    )

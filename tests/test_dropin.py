@@ -1,0 +1,215 @@
+"""enable, disable and use."""
+
+import threading
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import DEVICE, assert_same, ids, logged, python, rand, served
+
+import restride
+from restride.backends import detect
+from restride.runtime import private
+
+
+def ours():
+    """The operators that restride serves at this moment."""
+    source, index = rand(4, 4), ids(4, 4)
+    with logged() as lines:
+        source.index_select(0, index), source.repeat(2, 1), torch.vstack([source, source])
+    return list(dict.fromkeys(line.split(":")[0] for line in lines if ": pytorch" not in line))
+
+
+ALL = ["index_select", "repeat", "cat"]
+
+
+def test_enable_and_disable_restore_the_dispatcher():
+    table = torch._C._dispatch_dump_table("aten::index_select")
+    assert ours() == []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        restride.enable(min_bytes=0)
+        restride.enable(min_bytes=0)
+    assert ours() == ALL
+    restride.disable()
+    restride.disable()
+    assert ours() == []
+    assert torch._C._dispatch_dump_table("aten::index_select") == table
+
+
+def test_blocks_nest_and_survive_exceptions():
+    restride.enable(include=["repeat"], min_bytes=0)
+    with restride.use(exclude=["repeat"], min_bytes=0):
+        with pytest.raises(KeyError), restride.use(include="vstack", min_bytes=0):
+            assert ours() == ["cat"]
+            raise KeyError
+        assert ours() == ["index_select", "cat"]
+        restride.disable()
+        assert ours() == []
+    assert ours() == ["repeat"]
+
+
+def test_blocks_may_end_out_of_order_as_on_two_threads():
+    first, second = restride.use(min_bytes=0), restride.use(include=["cat"], min_bytes=0)
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert ours() == ["cat"]
+    second.__exit__(None, None, None)
+    assert ours() == []
+
+
+def test_a_block_covers_other_threads():
+    seen = []
+    with restride.use(min_bytes=0):
+        thread = threading.Thread(target=lambda: seen.extend(ours()))
+        thread.start(), thread.join()
+    assert seen == ALL
+
+
+def test_a_block_covers_backward():
+    source, index = rand(5, 4).requires_grad_(), ids(5, 7, 4)
+
+    def gradient():
+        loss = torch.vstack([source.gather(0, index), source.index_select(0, index[:, 0]).repeat(2, 1)]).square().sum()
+        return torch.autograd.grad(loss, source)[0]
+
+    want = gradient()
+    with restride.use(min_bytes=0), served() as lines:
+        torch.testing.assert_close(gradient(), want)
+    assert {"scatter_add", "index_add"} <= {line.split(":")[0] for line in lines}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"include": ["gahter"]}, ValueError, "did you mean 'gather'"),
+        ({"exclude": "IndexSelect"}, ValueError, "did you mean 'index_select'"),
+        ({"include": [torch.gather]}, TypeError, "by name"),
+        ({"min_bytes": -1}, ValueError, "min_bytes"),
+        ({"min_bytes": "1MB"}, TypeError, "min_bytes"),
+    ],
+)
+def test_a_bad_option_is_named_and_changes_nothing(options, error, message):
+    restride.enable(min_bytes=0)
+    with pytest.raises(error, match=message):
+        restride.enable(**options)
+    with pytest.raises(error, match=message), restride.use(**options):
+        pass
+    assert ours() == ALL
+
+
+def test_both_sides_of_min_bytes():
+    with restride.use(min_bytes=128):
+        assert ours() == ["repeat", "cat"]
+    with restride.use(min_bytes=129), logged() as lines:
+        rand(4, 4).repeat(2, 1)
+    assert lines[0] == "repeat: pytorch (below min_bytes)"
+
+
+def test_by_default_small_calls_go_to_pytorch_only_on_a_gpu():
+    with restride.use():
+        assert ours() == (ALL if DEVICE == "cpu" else [])
+
+
+def test_by_default_many_small_inputs_go_to_pytorch(monkeypatch):
+    backend = replace(detect.current(), min_bytes=0, min_bytes_per_input=64)
+    monkeypatch.setattr(detect, "current", lambda: backend)
+    with restride.use(), logged() as lines:
+        torch.cat([rand(16)] * 3), torch.cat([rand(15)] * 3)
+    assert lines == ["cat: strided", "cat: pytorch (below min_bytes)"]
+
+
+def test_lazy_conjugates_and_negations_are_honoured():
+    conjugate, index = rand(4, 3, dtype=torch.complex64).conj(), ids(4, 4)
+    for lazy in (conjugate, conjugate.imag):
+        calls = [
+            ("index_select", (lazy, 0, index)),
+            ("gather", (lazy, 0, index[:, None])),
+            ("index_add", (lazy, 0, torch.arange(4, device=DEVICE), lazy)),
+            ("repeat", (lazy, (2, 1))),
+            ("cat", ([lazy, lazy],)),
+        ]
+        for name, args in calls:
+            function = getattr(torch, name, torch.Tensor.repeat)
+            want = function(*args)
+            with restride.use(min_bytes=0), served():
+                assert_same(function(*args), want)
+                assert_same(getattr(restride, name)(*args), want)
+
+
+@pytest.mark.skipif(not private.has_names, reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_tensors_keep_their_names():
+    named = rand(2, 3).refine_names("a", "b")
+    with restride.use(min_bytes=0):
+        assert torch.cat([named, named]).names == ("a", "b")
+
+
+def test_the_kernel_beneath_ours_may_be_removed():
+    beneath = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        beneath.impl("index_select", lambda x, dim, index: x * 0, detect.current().dispatch_key, allow_override=True)
+    source, index = rand(3), torch.arange(3, device=DEVICE)
+    with restride.use(min_bytes=2**40):
+        assert not source.index_select(0, index).any()
+        beneath._destroy()
+        assert_same(source.index_select(0, index), source)
+
+
+def test_torch_compile_does_not_trace_into_the_engine():
+    graphs, source, index = [], rand(4, 4), ids(4, 4)
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    def model(x):
+        torch._dynamo.graph_break()
+        return torch.index_select(x + 1, 0, index)
+
+    with restride.use(min_bytes=0), served():
+        assert_same(model(source), (source + 1)[index])
+        assert len(graphs) == 1
+        assert_same(
+            torch.compile(lambda x: restride.repeat(x + 1, 2, 1), backend="eager")(source), (source + 1).tile(2, 1)
+        )
+
+
+def test_with_no_accelerator_it_warns_once_and_says_what_to_do():
+    script = """
+import sys, warnings, torch, restride
+assert "triton" not in sys.modules
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    restride.enable(), restride.enable()
+    with restride.use():
+        assert torch.arange(3).repeat(2).tolist() == [0, 1, 2] * 2
+assert [(w.filename, "TRITON_INTERPRET=1" in str(w.message)) for w in caught] == [("<string>", True)], caught
+restride.repeat(torch.ones(2), 2)
+"""
+    done = python("-c", script, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    assert "found no supported accelerator" in done.stderr.splitlines()[-1], done.stderr
+
+
+@pytest.mark.gpu
+def test_importing_and_enabling_make_no_gpu_context():
+    done = python("-c", "import torch, restride; restride.enable(); print(torch.cuda.is_initialized())")
+    assert done.stdout.strip() == "False", done.stderr
+
+
+@pytest.mark.gpu
+def test_kernels_run_on_the_current_stream():
+    source, index, stream = rand(64, 64), ids(64, 64), torch.cuda.Stream()
+    restride.index_select(source, 0, index)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), served():
+        torch.cuda._sleep(200_000_000)
+        got = restride.index_select(source.fill_(3), 0, index)
+    stream.synchronize()
+    assert (got == 3).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_kernels_run_on_the_tensors_device():
+    source = rand(64, 64, device="cuda:1")
+    with served():
+        assert_same(restride.repeat(source, 2, 1), source.repeat(2, 1))
