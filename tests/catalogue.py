@@ -82,3 +82,10 @@ CATALOGUE = {
         True,
     ),
 }
+
+
+def broadcast(argument):
+    """All strides 0: loads shrink to one element, and shapes that only happened to agree no longer do."""
+    if isinstance(argument, torch.Tensor):
+        return argument.as_strided(argument.shape, [0] * argument.dim())
+    return list(map(broadcast, argument)) if isinstance(argument, list) else argument

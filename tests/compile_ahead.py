@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import triton
 import triton.language as tl
-from catalogue import CATALOGUE
+from catalogue import CATALOGUE, broadcast
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -31,19 +31,20 @@ def compile_for_sm90(bound):
     return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": bound.warps, **COMPILE_OPTIONS})
 
 
-def instructions(entry, **limits):
-    arguments = entry.arguments(device="meta")
+def instructions(entry, variant):
+    arguments, limits = entry.arguments(device="meta"), {"max_programs": 1} if variant == "wide" else {}
+    if variant == "broadcast":
+        arguments = [*arguments[: entry.in_place], *map(broadcast, arguments[entry.in_place :])]
     lowering = lower(OPERATORS[entry.operator], arguments, arguments[0] if entry.in_place else None)
     backend = replace(detect.REFERENCE, **entry.limits, **limits)
     planned = make_plan(lowering.transfers, backend, deterministic=False)
-    assert planned.schedule == entry.schedule
+    assert variant == "broadcast" or planned.schedule == entry.schedule
     launches = [step for step in planned.steps if isinstance(step, plan.Launch)]
     ptx = "".join(compile_for_sm90(bind(launch, backend.max_programs)).asm["ptx"] for launch in launches)
     return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))
 
 
 if __name__ == "__main__":
-    limits = {}
     if sys.argv[1] == "wide":
-        plan.INT32_LIMIT, limits = 0, {"max_programs": 1}
-    print(json.dumps({name: instructions(entry, **limits) for name, entry in CATALOGUE.items()}))
+        plan.INT32_LIMIT = 0
+    print(json.dumps({name: instructions(entry, sys.argv[1]) for name, entry in CATALOGUE.items()}))

@@ -139,6 +139,17 @@ def test_empty_and_0d(shape, index_shape, source_shape, route):
     check_sum(torch.index_add, rand(*shape), 0, ids(shape[0] if shape else 1, *index_shape), rand(*source_shape))
 
 
+@pytest.mark.parametrize(
+    ("count", "width", "transposed", "schedule"),
+    [(9, 64, False, "segments"), (8, 63, False, "atomics"), (9, 64, True, "atomics"), (7, 64, False, "atomics")],
+)
+def test_both_sides_of_the_thresholds_for_sorting(count, width, transposed, schedule):
+    source = LAYOUTS["transposed" if transposed else "contiguous"](rand(count, width))
+    with profile(min_sorted_bytes=4 * 1800, max_owner_entries=0), served() as lines:
+        check_sum(torch.index_add, rand(5, width), 0, ids(5, count), source)
+    assert lines[-1].endswith(schedule)
+
+
 def test_gather_backward():
     grad, source, index = rand(6, 30, dtype=torch.bfloat16), rand(7, 4, dtype=torch.bfloat16), ids(4, 6, 30)
     check_sum(torch.ops.aten.gather_backward, grad, source, 1, index, False)
@@ -182,4 +193,5 @@ def test_no_call_waits_for_the_device(deterministic):
             restride.index_add(base, 0, index, source)
             restride.index_select(base, 0, index)
             restride.vstack(list(base))
+            restride.vstack(list(source[:3000]))  # a table too long to ride in the command stream
         assert not torch.cuda.current_stream().query()

@@ -31,6 +31,11 @@ def test_every_schedule_compiles_with_asserts_and_wide_accesses(offsets):
     assert not any("shfl" in compiled[name] for name in CATALOGUE if name.startswith("staged"))
 
 
+def test_every_schedule_compiles_with_broadcast_operands():
+    done = python(Path(__file__).with_name("compile_ahead.py"), "broadcast", TRITON_INTERPRET=None)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_catalogue_reaches_every_schedule():
     planner = "".join(path.read_text() for path in Path(restride.__file__).with_name("planner").glob("*.py"))
     planned = set(re.findall(r'(?:Launch\(\s*|over\(|schedule=)"(\w+)"', planner))

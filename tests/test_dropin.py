@@ -139,9 +139,11 @@ def test_lazy_conjugates_and_negations_are_honoured():
 
 @pytest.mark.skipif(not private.has_names, reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
-def test_named_tensors_keep_their_names():
+def test_names_are_never_dropped_silently():
     named = rand(2, 3).refine_names("a", "b")
-    with restride.use(min_bytes=0):
+    with restride.use(min_bytes=0), pytest.raises(RuntimeError, match="Named tensors"):
+        torch.cat([named, named])  # PyTorch lets no named tensor out of a Python kernel
+    with restride.use(exclude=["cat"]):
         assert torch.cat([named, named]).names == ("a", "b")
 
 

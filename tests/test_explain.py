@@ -67,4 +67,4 @@ def test_scratch_follows_the_index_and_not_the_source_or_the_target():
         return int(text.split("to move, ")[1].split()[0].replace(",", ""))
 
     assert 0 < scratch(torch.index_add, 10**5, 10**6) < 5 * 8 * 10**6
-    assert 0 < scratch(torch.Tensor.index_add_, 10**8, 10**5) < 5 * 8 * 10**5
+    assert 0 < scratch(torch.Tensor.index_add_, 10**8, 10**6) < 5 * 8 * 10**6

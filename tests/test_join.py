@@ -34,6 +34,11 @@ def test_few_launches_for_any_number_of_inputs(count, most_steps):
     check_move(torch.vstack, rows)
 
 
+@pytest.mark.parametrize(("width", "schedule"), [(31, "strided"), (32, "table")])
+def test_a_dozen_inputs_take_a_table_only_if_each_fills_whole_lines(width, schedule):
+    check_move(torch.cat, [rand(5, width) for _ in range(12)], 1, schedule=schedule)
+
+
 def test_a_device_without_pointer_tables_takes_inputs_in_groups():
     with profile(pointer_tables=False):
         check_move(torch.vstack, [rand(n % 3, 4) for n in range(70)], schedule="strided")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import CATALOGUE
+from catalogue import CATALOGUE, broadcast
 from harness import DEVICE, check_move, check_sum, profile, python, served
 
 import restride
@@ -33,6 +33,15 @@ def test_with_64_bit_counts_on_a_grid_of_two(name, monkeypatch):
 def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
     monkeypatch.setattr(plan.Launch, "wide_offsets", True)
     check(CATALOGUE[name], max_programs=1)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_with_broadcast_operands(name):
+    entry = CATALOGUE[name]
+    arguments = entry.arguments()
+    with profile(**entry.limits):
+        arguments = [*arguments[: entry.in_place], *map(broadcast, arguments[entry.in_place :])]
+        (check_sum if entry.sums else check_move)(entry.function, *arguments)
 
 
 def spoiled(entry, kind):

@@ -15,7 +15,7 @@ PROFILE = Backend(
     warp_size=32,
     max_warps=32,
     max_programs=2**31 - 1,
-    max_pointer_inputs=8,
+    max_pointer_inputs=8,  # each costs every element a compare and a select
     cache_bytes=25 * MIB,
     line_bytes=128,
     sector_bytes=32,
@@ -24,23 +24,22 @@ PROFILE = Backend(
     atomic_types=frozenset({"float32", "float64", "int32", "int64"}),
     vectors=Tile(warps=4, depth=2),
     scalars=Tile(warps=4, depth=8),
+    table_scalars=Tile(warps=2, depth=16),
     rows=Tile(warps=4, depth=2),
     transposing=Tile(warps=4, depth=4),
     staged=Tile(warps=4, depth=16),
     scanned=Tile(warps=4, depth=16),
-    atomics=Tile(warps=4, depth=4),
-    segments=Tile(warps=4, depth=2),
-    owners=Tile(warps=4, depth=4),
-    stage_run_bytes=32,
+    segments=Tile(warps=2, depth=2),  # deeper, and 16-bit rows run short of registers
+    owners=Tile(warps=4, depth=1),
     chunk_length=64,
     max_join_launches=4,
     max_owner_entries=2048,
     max_owner_programs=4096,
     max_counted_entries=8192,
     min_sorted_row_bytes=256,
-    min_sorted_bytes=32 * MIB,
-    min_bytes=8 * MIB,
-    min_bytes_per_input=2 * MIB,
+    min_sorted_bytes=128 * MIB,  # also moves in the 160 µs of host time that a sorted sum takes
+    min_bytes=32 * MIB,  # moves in about the 24 µs of host time that a served call takes
+    min_bytes_per_input=4 * MIB,
 )
 
 

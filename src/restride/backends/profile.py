@@ -34,14 +34,13 @@ class Backend:
     # Tile rules.
     vectors: Tile  # flat walks in 16-byte accesses
     scalars: Tile  # flat walks an element at a time
+    table_scalars: Tile  # the same, where each program must first search a table
     rows: Tile
     transposing: Tile
     staged: Tile  # `warps` is the least; a long row takes more
     scanned: Tile  # the same
-    atomics: Tile
     segments: Tile
     owners: Tile
-    stage_run_bytes: int  # the shortest contiguous run worth staging
     chunk_length: int  # entries of one target that a program sums before others must help
 
     # Where one schedule overtakes another.

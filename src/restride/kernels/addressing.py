@@ -54,7 +54,7 @@ class Addressing:
         coordinates = {axis: self.coordinate(axis, row) for axis in range(self._structure.rank)}
         if at is not None and self._structure.axis is not None:
             coordinates[self._structure.axis] = at
-        elif access.linear and row != "owner":
+        elif access.linear and row != "owner":  # owners are numbered by the bound, not by the walk's lengths
             coordinates = {axis: name for axis, name in coordinates.items() if axis not in rows} | {rows[-1]: row}
         moving = sorted(axis for axis in coordinates if access.strides[axis] != 0)
         terms = [coordinates[axis] + ("" if access.strides[axis] else f" * {view}_stride{axis}") for axis in moving]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from restride.backends.profile import Backend
 from restride.ir.simplify import simplify
 from restride.ir.transfer import DType, Span, Transfer
 from restride.planner.moves import plan_move
@@ -12,17 +13,28 @@ from restride.planner.tiles import fastest_axis, flat
 
 def plan_join(plan: Plan, transfer: Transfer) -> None:
     backend = plan.backend
-    if len(transfer.sources) <= backend.max_join_launches * backend.max_pointer_inputs or not backend.pointer_tables:
-        runs = _runs(transfer, backend.max_pointer_inputs)
-        if len(runs) <= backend.max_join_launches or not backend.pointer_tables:
-            for run in runs:
-                plan_move(plan, _cut(transfer, run))
-            return
+    if not backend.pointer_tables or _runs_suit(transfer, backend):
+        for run in _runs(transfer, backend.max_pointer_inputs):
+            plan_move(plan, _cut(transfer, run))
+        return
     by_type: dict[DType, list[int]] = defaultdict(list)
     for member, source in enumerate(transfer.sources):
         by_type[source.dtype].append(member)
     for members in by_type.values():
-        plan.steps.append(Launch("table", "table", *flat(simplify(_only(transfer, members)), backend)))
+        plan.steps.append(
+            Launch("table", "table", *flat(simplify(_only(transfer, members)), backend, backend.table_scalars))
+        )
+
+
+def _runs_suit(transfer: Transfer, backend: Backend) -> bool:
+    count, longest = len(transfer.sources), backend.max_pointer_inputs
+    if count > backend.max_join_launches * longest or len(_runs(transfer, longest)) > backend.max_join_launches:
+        return False
+    if count <= longest:
+        return True
+    # A table copies each source on its own, in one launch: the best way if each moves in whole lines.
+    _, *sources = simplify(transfer).extents
+    return any(view.strides[-1] != 1 or shape[-1] * view.dtype.size < backend.line_bytes for view, shape in sources)
 
 
 def _runs(transfer: Transfer, longest: int) -> list[list[int]]:

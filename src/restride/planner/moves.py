@@ -1,20 +1,30 @@
 """Schedules that write each target element once: copies, lookups and short joins."""
 
 from dataclasses import replace
-from math import prod
+from math import isqrt, prod
 
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import power_above, power_below
 from restride.ir.simplify import lanes, simplify
 from restride.ir.transfer import VECTOR_BYTES, Transfer
 from restride.planner.plan import Launch, Plan, Tiling
-from restride.planner.tiles import LEAST_FILL, covering_width, fastest_axis, fill, flat, staging_warps, threads
+from restride.planner.tiles import (
+    LEAST_FILL,
+    covering_width,
+    fastest_axis,
+    fill,
+    flat,
+    staging_capacity,
+    staging_warps,
+    threads,
+)
 
 MIN_TRANSPOSED_LENGTH = 8  # a shorter last axis reads well enough in the flat order
 MIN_STAGED_LENGTH = 32  # a shorter axis lies in a few cache lines anyway
 MAX_STAGED_EXCESS = 4  # staging reads the whole axis, so the index must want a fair part of it
 SHARING_ROWS = 4  # staged together, where they have one index
-COPIES_PER_LOAD = 4
+COPIES_PER_LOAD = 4  # programs for further copies run next, and find the source in the cache
+MAX_SLAB_LINES = 4  # wider slabs write no faster, and crowd the cache
 MIN_SLAB_REUSE = 2  # slabs pay only if a source row is read again
 
 
@@ -41,25 +51,21 @@ def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
     if transfer.source.strides[last] != 1 or not MIN_STAGED_LENGTH <= transfer.bound <= MAX_STAGED_EXCESS * length:
         return None
     span = power_above(transfer.bound)
-    along = min(power_above(length), span)
-    across = max(threads(backend, rule) * rule.depth // span, 1)
-    if axis == last:
-        if transfer.rank == 1:
-            return None
-        rows, warps = tuple(range(last)), staging_warps(backend, rule, span * across)
-        shared = tuple(other for other in rows if not index.strides[other])
-        if transfer.count(shared) >= max(across, SHARING_ROWS):
-            # An int64 index outweighs the data. Rows that share theirs load it once, into the same registers.
-            rows, across = shared, max(across, min(SHARING_ROWS, backend.stage_bytes // (span * size)))
-        tiling = Tiling(rows, (last,), min(across, power_above(transfer.count(rows))), along, warps)
-    else:
-        across = min(max(across, backend.stage_run_bytes // size), power_above(transfer.shape[last]))
-        if span * across > backend.max_warps * backend.warp_size * rule.depth:
-            return None
-        tiling = Tiling((axis,), (last,), along, across, staging_warps(backend, rule, span * across))
-    if span * across * size > backend.stage_bytes or span > backend.max_warps * backend.warp_size * rule.depth:
+    others = tuple(range(last)) if axis == last else (last,)
+    across = max(threads(backend, rule) * rule.depth // span, 1 if axis == last else backend.sector_bytes // size)
+    across = min(across, power_above(transfer.count(others)))
+    if not others or span * across > staging_capacity(backend, rule, size):
         return None
-    return Launch("staged", "staged", transfer, tiling, options={"span": span})
+    along, warps = min(power_above(length), span), staging_warps(backend, rule, span * across)
+    if axis != last:
+        return Launch(
+            "staged", "staged", transfer, Tiling((axis,), others, along, across, warps), options={"span": span}
+        )
+    shared = tuple(other for other in others if not index.strides[other])
+    if transfer.count(shared) >= max(across, SHARING_ROWS):
+        # An int64 index outweighs the data. Rows that share theirs load it once, into the same registers.
+        others, across = shared, max(across, min(SHARING_ROWS, backend.stage_bytes // 2 // (span * size)))
+    return Launch("staged", "staged", transfer, Tiling(others, (last,), across, along, warps), options={"span": span})
 
 
 def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
@@ -74,7 +80,7 @@ def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
     per_element = index.strides[last] != 0 or transfer.source.strides[last] != 1
     if not per_element and transfer.shape[axis] < MIN_SLAB_REUSE * transfer.bound:
         return None
-    slab = min(power_below(backend.cache_bytes // transfer.bound), 4 * line)
+    slab = min(power_below(backend.cache_bytes // transfer.bound), MAX_SLAB_LINES * line)
     if slab < line or transfer.shape[last] * size <= slab:
         return None
     # A sector that two slabs share would be written half at a time, and fetched from memory in between.
@@ -110,10 +116,8 @@ def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:
     copies = strides.index(0)
     between = transfer.count(axis for axis in range(copies, transfer.rank) if strides[axis])
     width = threads(backend, rule) * (VECTOR_BYTES // transfer.target.dtype.size)
-    if (
-        between * transfer.source.dtype.size <= backend.cache_bytes // 2
-        or fill(transfer.shape[last], width) < LEAST_FILL
-    ):
+    cached = between * transfer.source.dtype.size <= backend.cache_bytes // 2
+    if cached or fill(transfer.shape[last], width) < LEAST_FILL:
         return None
     height = min(power_above(transfer.shape[copies]), COPIES_PER_LOAD)
     return Launch("repeated", "move", transfer, Tiling((copies,), (last,), height, width, rule.warps, slabs=True))
@@ -129,7 +133,7 @@ def _transposing(transfer: Transfer, backend: Backend) -> Launch | None:
     if across == last or source.strides[last] == 0 or (transfer.index and across == transfer.axis):
         return None
     elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(source.dtype.size, 2)
-    side = 1 << (elements.bit_length() - 1) // 2
+    side = power_below(isqrt(elements))  # square, unless one axis is too short
     width = min(power_above(transfer.shape[last]), elements // min(side, power_above(transfer.shape[across])))
     height = min(power_above(transfer.shape[across]), elements // width)
     return Launch("transposing", "move", transfer, Tiling((across,), (last,), height, width, rule.warps))

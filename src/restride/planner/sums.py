@@ -10,36 +10,35 @@ owner is summed by one program in a fixed order, so results repeat bit for bit.
 from dataclasses import replace
 from math import prod
 
+from restride.backends.profile import Backend
 from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.simplify import lanes, simplify
 from restride.ir.transfer import FLOAT32, Transfer, View, accumulator, dense_strides
 from restride.planner.moves import plan_move
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import Runs, entry_axes, owner_count, plan_runs
-from restride.planner.tiles import covering_width, flat, staging_warps, threads
+from restride.planner.tiles import covering_width, flat, staging_capacity, staging_warps, threads
 
 # Visiting every owner saves a copy of the base, but past this many owners per entry most have nothing to add.
 MAX_OWNERS_PER_ENTRY = 4
 MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
 MIN_OWNER_SCAN = 256  # shorter indices share the kernel of this length
 OWNER_VECTOR = 8  # columns per thread: one access of the 16-bit floats that this schedule mostly serves
-MAX_OWNER_LANES = 64
-MIN_OWN_COLUMNS = 16
+MAX_OWNER_LANES = 64  # more would cost more to fold than they save
+MIN_OWN_COLUMNS = 16  # a shorter last axis is flattened with the other features, or most lanes would idle
+COUNTED_SORT_GAIN = 4  # how much cheaper a sort by counting is than the library's
 
 
 def plan_sum(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     transfer, backend = simplify(transfer), plan.backend
-    dtype, axes = transfer.target.dtype, entry_axes(transfer)
-    summed, entries, owners = accumulator(dtype), transfer.count(axes), owner_count(transfer)
-    row_length = 0 if transfer.rank - 1 in axes else transfer.shape[-1]
-    narrow = row_length * summed.size < backend.min_sorted_row_bytes
-    converted = 0 if dtype == summed else prod(transfer.shape_with(transfer.bound))
-    small = (prod(transfer.shape) + 2 * converted) * summed.size < backend.min_sorted_bytes
-    any_order = not (deterministic and "float" in dtype.name)
+    dtype, summed = transfer.target.dtype, accumulator(transfer.target.dtype)
+    entries, owners = transfer.count(entry_axes(transfer)), owner_count(transfer)
     crowded = owners <= MAX_OWNERS_PER_ENTRY * entries
     dense = crowded if transfer.base else owners <= entries
     scan = _scan_tiling(plan, transfer) if crowded else None
-    atomics_win = any_order and summed.name in backend.atomic_types and (small or (narrow and not scan))
+    any_order = not (deterministic and "float" in dtype.name)
+    no_sort_pays = _is_small(transfer, backend) or (_is_narrow(transfer, backend) and not scan)
+    atomics_win = any_order and summed.name in backend.atomic_types and no_sort_pays
 
     if atomics_win and dtype == summed:
         _atomics(plan, transfer)
@@ -51,6 +50,21 @@ def plan_sum(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
         _scanned(plan, transfer, scan)
     else:
         _segments(plan, transfer, dense)
+
+
+def _is_narrow(transfer: Transfer, backend: Backend) -> bool:
+    """Whether an entry brings too few contiguous bytes to repay sorting it."""
+    contiguous = transfer.rank - 1 not in entry_axes(transfer) and transfer.source.strides[-1] <= 1
+    return not contiguous or transfer.shape[-1] * accumulator(transfer.target.dtype).size < backend.min_sorted_row_bytes
+
+
+def _is_small(transfer: Transfer, backend: Backend) -> bool:
+    """Whether atomics would be done before a sort's launches are."""
+    dtype, summed = transfer.target.dtype, accumulator(transfer.target.dtype)
+    converted = 0 if dtype == summed else 2 * prod(transfer.shape_with(transfer.bound))
+    counted = transfer.count(entry_axes(transfer)) <= backend.max_counted_entries
+    limit = backend.min_sorted_bytes // (COUNTED_SORT_GAIN if counted else 1)
+    return (prod(transfer.shape) + converted) * summed.size < limit
 
 
 def _copy(plan: Plan, transfer: Transfer, target: View, source: View) -> None:
@@ -67,7 +81,7 @@ def _in_place(plan: Plan, transfer: Transfer) -> Transfer:
 
 def _atomics(plan: Plan, transfer: Transfer) -> None:
     transfer = _in_place(plan, transfer)
-    plan.steps.append(Launch("atomics", "atomics", *flat(transfer, plan.backend, plan.backend.atomics)))
+    plan.steps.append(Launch("atomics", "atomics", *flat(transfer, plan.backend)))
 
 
 def _atomics_in_copy(plan: Plan, transfer: Transfer) -> None:
@@ -132,11 +146,7 @@ def _scan_tiling(plan: Plan, transfer: Transfer) -> Tiling | None:
     if transfer.axis != last or transfer.count(features) < MIN_SCANNED_LINES:
         return None
     rule, longest = backend.scanned, power_above(max(transfer.shape[last], transfer.bound))
-    most = min(
-        backend.stage_bytes // accumulator(transfer.target.dtype).size,
-        backend.max_warps * backend.warp_size * rule.depth,
-    )
-    if longest > most:
+    if longest > staging_capacity(backend, rule, accumulator(transfer.target.dtype).size):
         return None
     height = max(threads(backend, rule) * rule.depth // longest, 1)
     return Tiling(

@@ -3,7 +3,7 @@
 from restride.backends.profile import Backend, Tile
 from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.simplify import lanes, split_lanes
-from restride.ir.transfer import VECTOR_BYTES, Transfer
+from restride.ir.transfer import Transfer
 from restride.planner.plan import Tiling
 
 LEAST_FILL = 0.85  # of a tile's columns, below which a narrower tile is tried
@@ -13,13 +13,11 @@ def threads(backend: Backend, tile: Tile) -> int:
     return tile.warps * backend.warp_size
 
 
-def flat(transfer: Transfer, backend: Backend, tile: Tile | None = None) -> tuple[Transfer, Tiling]:
+def flat(transfer: Transfer, backend: Backend, scalars: Tile | None = None) -> tuple[Transfer, Tiling]:
     """Walk all axes as one, a vector to a row: no lane idles, whatever the lengths are."""
     rows, count = tuple(range(transfer.rank)), lanes(transfer)
-    tile = tile or (backend.vectors if count > 1 else backend.scalars)
-    # Loads narrower than the rule expects need more of them in flight to cover the memory's latency.
-    loaded = count * (transfer.source if transfer.sources else transfer.target).dtype.size
-    height = threads(backend, tile) * tile.depth * (2 if loaded < (VECTOR_BYTES if count > 1 else 4) else 1)
+    tile = backend.vectors if count > 1 else scalars or backend.scalars
+    height = threads(backend, tile) * tile.depth
     if count == 1:
         return transfer, Tiling(rows, (), height, 1, tile.warps)
     return split_lanes(transfer, count), Tiling(rows, (transfer.rank,), height, count, tile.warps)
@@ -36,6 +34,11 @@ def covering_width(length: int, least: int, most: int) -> int:
     while width > least and fill(length, width) < LEAST_FILL:
         width //= 2
     return width
+
+
+def staging_capacity(backend: Backend, tile: Tile, size: int) -> int:
+    """The most elements of `size` bytes that one program can hold."""
+    return min(backend.stage_bytes // size, backend.max_warps * backend.warp_size * tile.depth)
 
 
 def staging_warps(backend: Backend, tile: Tile, elements: int) -> int:

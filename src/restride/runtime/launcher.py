@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from restride.ir.transfer import TABLE, View
+from restride.ir.transfer import SCRATCH, TABLE, View
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import BoundKernel, bind
 from restride.planner.plan import Plan, Sort
@@ -89,7 +89,7 @@ class _Launcher:
 
         bound, interpreted = self._bound, self._device.type == "cpu"
         pointers = [
-            triton.reinterpret(_bytes_at(tensors[view.slot], view, 1), getattr(tl, triton_type(view.dtype.name)))
+            triton.reinterpret(_first_byte(tensors[view.slot], view), getattr(tl, triton_type(view.dtype.name)))
             for view in bound.pointers
         ]
         kernel = code_cache.load(bound.kernel)[(bound.programs,)]
@@ -106,15 +106,13 @@ class _Sorter:
     def __call__(self, tensors: list[Tensor], addresses: list[int]) -> None:
         *views, length = self._sort
         keys, sorted_keys, order = (
-            _bytes_at(tensors[view.slot], view, length * view.dtype.size).view(getattr(torch, view.dtype.name))
+            tensors[SCRATCH].narrow(0, view.offset, length * view.dtype.size).view(getattr(torch, view.dtype.name))
             for view in views
         )
         torch.sort(keys, stable=True, out=(sorted_keys, order))
 
 
-def _bytes_at(tensor: Tensor, view: View, length: int) -> Tensor:
-    """The bytes of `tensor`'s memory from where `view` starts."""
+def _first_byte(tensor: Tensor, view: View) -> Tensor:
+    """A tensor that starts where `view` does, whatever the types: Triton takes only its address."""
     start = int(tensor.storage_offset()) * tensor.element_size() + view.offset
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
-        tensor.untyped_storage(), start, (length,), (1,)
-    )
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (1,), (1,))
