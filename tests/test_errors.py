@@ -28,6 +28,7 @@ INVALID = {
     "index_select:2-d index": lambda: ((rand(3, 3), 0, ids(3, 2, 2)), {}),
     "index_select:int16 index": lambda: ((rand(3, 3), 0, ids(3, 2, dtype=torch.int16)), {}),
     "index_select:0-d, two ids": lambda: ((rand(), 0, ids(1, 2)), {}),
+    "index_select:expanded out to resize": lambda: ((rand(3), 0, ids(3, 3)), {"out": rand(1).expand(2)}),
     "index_select:out is the input": same_twice,
     "index_select:out wants a gradient": lambda: ((rand(3).requires_grad_(), 0, ids(3, 3)), {"out": rand(3)}),
     "index_select:not a tensor": lambda: ((rand(3), 0, [0]), {}),

@@ -86,8 +86,8 @@ def result_of(
     require(len(shape) <= MAX_RANK and prod(shape) * dtype.itemsize < 2**63, "the result is too large")
     if out is not None:
         require(out.dtype == dtype, "out has another dtype")
+        require(all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)), "the written tensor is expanded")
         if out.shape == shape:
-            require(all(s or n < 2 for n, s in zip(shape, out.strides, strict=True)), "the written tensor is expanded")
             return out
     # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.
     lengths = shape if order else [max(length, 1) for length in shape]
