@@ -8,7 +8,7 @@ from harness import ids, rand
 
 BF16, I32 = torch.bfloat16, torch.int32
 NO_ATOMICS = {"atomic_types": frozenset()}
-SORTED = {**NO_ATOMICS, "max_owner_entries": 0}
+SORTED = {**NO_ATOMICS, "max_owner_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
 
 
@@ -60,6 +60,14 @@ CATALOGUE = {
     ),
     "owners_dense": Entry("owners", "index_add", rows_sum(7, 300, 300, BF16)),
     "owners_sparse": Entry("owners", "index_add", rows_sum(30, 20, 24, BF16), {}, True),
+    "pairwise": Entry(
+        "pairwise", "scatter_add", lambda r, i: (r(70, 12, dtype=BF16), 1, i(12, 70, 8), r(70, 8, dtype=BF16)), {}, True
+    ),
+    "pairwise_rows": Entry(
+        "strided+pairwise",
+        "scatter_add",
+        lambda r, i: (r(9, 4, 24, dtype=BF16), 1, i(4, 9, 6, 1).expand(9, 6, 24), r(9, 6, 24, dtype=BF16)),
+    ),
     "segments_dense": Entry("keys+count+edges+segments", "index_add", rows_sum(9, 50, 72, BF16), SORTED),
     "segments_sparse": Entry("keys+count+edges+segments", "index_add", rows_sum(60, 40, 47), SORTED, True),
     "segments_in_chunks": Entry(

@@ -145,9 +145,16 @@ def test_empty_and_0d(shape, index_shape, source_shape, route):
 )
 def test_both_sides_of_the_thresholds_for_sorting(count, width, transposed, schedule):
     source = LAYOUTS["transposed" if transposed else "contiguous"](rand(count, width))
-    with profile(min_sorted_bytes=4 * 1800, max_owner_entries=0), served() as lines:
+    with profile(min_sorted_bytes=4 * 1800, max_owner_entries=0, max_pairwise_length=0), served() as lines:
         check_sum(torch.index_add, rand(5, width), 0, ids(5, count), source)
     assert lines[-1].endswith(schedule)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool])
+@pytest.mark.parametrize(("length", "schedule"), [(1, "pairwise"), (32, "pairwise"), (33, "strided+atomics")])
+def test_both_sides_of_the_longest_pairwise_axis(length, schedule, dtype):
+    arguments = rand(9, 20, dtype=dtype), 1, ids(20, 9, length), rand(9, length, dtype=dtype)
+    check_sum(torch.Tensor.scatter_add_, *arguments, schedule=schedule)
 
 
 def test_gather_backward():

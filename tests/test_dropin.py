@@ -159,6 +159,7 @@ def test_the_kernel_beneath_ours_may_be_removed():
         assert_same(source.index_select(0, index), source)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_torch_compile_does_not_trace_into_the_engine():
     graphs, source, index = [], rand(4, 4), ids(4, 4)
 

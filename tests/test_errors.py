@@ -95,5 +95,7 @@ def test_views_that_interleave_without_touching_are_served():
 def test_a_direct_call_names_what_it_cannot_take():
     with pytest.raises(NotImplementedError, match="dense tensors"):
         restride.index_select(rand(3, 3).to_sparse(), 0, ids(3, 2))
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.vmap(lambda row: restride.repeat(row, 2))(rand(3, 3))
     with pytest.raises(NotImplementedError, match=f"serves {DEVICE} tensors"):
         restride.repeat(torch.empty(3, device="meta"), 2)

@@ -62,9 +62,12 @@ def test_sizes_never_reach_the_source():
 
 
 def test_scratch_follows_the_index_and_not_the_source_or_the_target():
-    def scratch(function, targets, entries):
-        text = restride.explain(function, meta(targets, 256), 0, meta(entries, dtype=torch.int64), meta(entries, 256))
+    def scratch(function, targets, entries, width=256):
+        text = restride.explain(
+            function, meta(targets, width), 0, meta(entries, dtype=torch.int64), meta(entries, width)
+        )
         return int(text.split("to move, ")[1].split()[0].replace(",", ""))
 
     assert 0 < scratch(torch.index_add, 10**5, 10**6) < 5 * 8 * 10**6
     assert 0 < scratch(torch.Tensor.index_add_, 10**8, 10**6) < 5 * 8 * 10**6
+    assert 0 < scratch(torch.index_add, 10**5, 10**6, width=8192) < 7 * 8 * 10**6

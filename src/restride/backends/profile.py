@@ -21,6 +21,7 @@ class Backend:
     warp_size: int
     max_warps: int
     max_programs: int  # per launch; past it, each program loops over several tiles
+    busy_programs: int  # enough to occupy every multiprocessor
     max_pointer_inputs: int  # inputs of a join that one launch takes as arguments
     cache_bytes: int  # what stays in the last-level cache while other data streams past it
     line_bytes: int
@@ -47,6 +48,7 @@ class Backend:
     max_join_launches: int  # more than this, and a table is cheaper
     max_owner_entries: int  # an index that every program can afford to read whole
     max_owner_programs: int
+    max_pairwise_length: int  # comparing every pair of entries on the axis is quadratic
     max_counted_entries: int  # sorting by counting is quadratic, but takes one launch
     min_sorted_row_bytes: int  # narrower rows cost less to add atomically than to sort
     min_sorted_bytes: int  # and so do smaller calls

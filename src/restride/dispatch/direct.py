@@ -101,6 +101,8 @@ TORCH_TWINS: dict[Callable[..., Any], Callable[..., Any]] = {
 def require_plain(args: Sequence[Any], out: Tensor | None) -> None:
     """The dispatcher keeps other kinds of tensor from the overrides; a direct call has to look."""
     for tensor in (*split_arguments(args)[0], *([] if out is None else [out])):
+        if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
+            raise Unsupported("direct calls do not run under torch.func; call PyTorch's operator inside restride.use()")
         wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
         if wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise Unsupported("direct calls take dense tensors, not sparse, quantized, nested or wrapper ones")
@@ -108,6 +110,7 @@ def require_plain(args: Sequence[Any], out: Tensor | None) -> None:
 
 @private.hidden_from_dynamo
 def _call(name: str, args: tuple[Any, ...], out: Tensor | None, rule: gradients.Rule, in_place: bool = False) -> Tensor:
+    private.leave_graph()
     if out is not None:
         _tensors(out=out)
     require_plain(args, out)

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache, lru_cache
+from importlib import resources
 from itertools import chain
 from textwrap import indent
 from typing import NamedTuple
@@ -12,18 +13,6 @@ from restride.ir.transfer import View
 from restride.kernels.addressing import Addressing, triton_type
 from restride.kernels.structure import Arguments, Number, Structure
 from restride.planner.plan import Launch
-
-HELPERS = (
-    "add_terms",
-    "add_within_runs",
-    "convert",
-    "count_below",
-    "divide",
-    "load_index",
-    "load_scattered",
-    "multiple_of",
-    "pick",
-)
 
 
 class Kernel(NamedTuple):
@@ -80,26 +69,16 @@ def emit(structure: Structure) -> Kernel:
     mentioned = set(re.findall(r"\w+", re.sub(r"#.*", "", body)))
     mentioned |= {"tile_count"} if structure.loops else set()
     mentioned |= {"alpha_bits"} if "alpha" in mentioned else set()
-    pointers = [
-        name for name in (*views, "table") if name in mentioned and (name, structure.template) != ("source", "table")
-    ]
+    buffers = ("target", "table") if structure.per_piece else views  # a table holds its sources' addresses
+    pointers = [name for name in buffers if name in mentioned]
     scalars = {
         name: number for name, number in numbers.items() if name in mentioned and name not in structure.per_piece
     }
     mentioned |= {"multiple_of"} if any(number.multiple > 1 for number in scalars.values()) else set()
     name = f"restride_{structure.schedule}_rank{structure.rank}"
-    source = (
-        _templates()
-        .get_template("kernel.jinja")
-        .render(
-            context,
-            name=name,
-            body=body,
-            pointers=pointers,
-            scalars=scalars,
-            helpers=[helper for helper in HELPERS if helper in mentioned],
-        )
-    )
+    helpers = [helper for helper in _helpers() if helper in mentioned]
+    frame = _templates().get_template("kernel.jinja")
+    source = frame.render(context, name=name, body=body, pointers=pointers, scalars=scalars, helpers=helpers)
     return Kernel(name, source, tuple(pointers), tuple(scalars))
 
 
@@ -115,6 +94,13 @@ def _known(text: str, number: Number) -> str:
 def _tidy(body: str) -> str:
     """Drop the lines that came out empty."""
     return "\n".join(line for line in body.splitlines() if line.strip())
+
+
+@cache
+def _helpers() -> list[str]:
+    """The helpers' names. Read and not imported, since planning and explaining need no Triton."""
+    text = resources.files("restride.kernels").joinpath("helpers.py").read_text(encoding="utf-8")
+    return sorted(re.findall(r"^def (\w+)", text, re.MULTILINE))
 
 
 @cache

@@ -1,12 +1,12 @@
 """Sorting a sum's entries into one run per owner. See Note [Entries, owners and features]."""
 
 from dataclasses import replace
-from math import prod
 from typing import NamedTuple
 
 from restride.errors import Unsupported
 from restride.ir.arithmetic import INT32_LIMIT, power_below
 from restride.ir.transfer import INT32, INT64, Transfer, View, dense_strides, word
+from restride.planner.entries import entry_axes, owner_count
 from restride.planner.plan import Launch, Plan, Sort, Tiling
 from restride.planner.tiles import threads
 
@@ -18,16 +18,6 @@ class Runs(NamedTuple):
     keys: View  # sorted
     order: View  # the entry at each sorted position
     edges: View  # dense: where each owner's run starts, and the last ends; else where the run starting here ends
-
-
-def entry_axes(transfer: Transfer) -> tuple[int, ...]:
-    assert transfer.index is not None
-    return tuple(axis for axis, stride in enumerate(transfer.index.strides) if stride or axis == transfer.axis)
-
-
-def owner_count(transfer: Transfer) -> int:
-    shape = transfer.shape_with(transfer.bound)
-    return prod(shape[axis] for axis in entry_axes(transfer))
 
 
 def plan_runs(plan: Plan, transfer: Transfer, dense: bool) -> Runs:

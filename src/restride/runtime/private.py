@@ -58,6 +58,12 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+def leave_graph() -> None:
+    """If torch.compile is tracing through the caller, make it stop and call the caller as it is."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()
+
+
 def relauncher(compiled: Any, programs: int, device: int) -> Callable[..., None] | None:
     """A launch that takes plain addresses and skips Triton's checks, which cost more than the launch.
 

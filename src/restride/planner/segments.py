@@ -1,0 +1,114 @@
+"""Sums over sorted entries: by owner for rows, by a scan along the contiguous axis."""
+
+from dataclasses import replace
+from math import prod
+
+from restride.backends.profile import Backend
+from restride.ir.arithmetic import ceil_div, power_above
+from restride.ir.simplify import lanes
+from restride.ir.transfer import Transfer, View, accumulator, dense_strides
+from restride.planner.entries import (
+    SCRATCH_PER_ENTRY,
+    column_axes,
+    entry_axes,
+    feature_axes,
+    in_place,
+    owner_count,
+)
+from restride.planner.plan import Launch, Plan, Tiling
+from restride.planner.sorting import Runs, plan_runs
+from restride.planner.tiles import covering_width, staging_capacity, staging_warps, threads
+
+MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
+UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors
+SCRATCH_ALLOWANCE = 16 << 20  # bytes, whatever the index: with less, chunks get long enough to hold a call up
+
+
+def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
+    """Sort the entries by key; then each owner sums its run, with help if that is long."""
+    backend, entries = plan.backend, entry_axes(transfer)
+    rule, count = backend.segments, lanes(transfer)
+    columns = column_axes(transfer)
+    elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
+    width = covering_width(transfer.count(columns), elements // rule.warps, elements)
+    tiling = Tiling(entries, columns, elements // width, width, rule.warps)
+
+    runs = plan_runs(plan, transfer, dense)
+    transfer = transfer if dense else in_place(plan, transfer)
+    launch = Launch(
+        "segments",
+        "segments",
+        transfer,
+        tiling,
+        numbers={"owner_count": owner_count(transfer)},
+        options={"chunk": _chunk_length(transfer, backend), "depth": rule.depth},
+        rows=owner_count(transfer) if dense else transfer.count(entries),
+    )
+    levels, reach = _chunks(plan, launch, runs)
+    views = {**runs._asdict(), **{f"level{number}": level for number, level in enumerate(levels, 1)}}
+    options = {**launch.options, "dense": dense, "levels": len(levels)}
+    plan.steps.append(replace(launch, views=views, options=options, reach=reach))
+
+
+def _chunk_length(transfer: Transfer, backend: Backend) -> int:
+    """Very wide rows take longer chunks, which keeps their partial sums in proportion to the index."""
+    source_bytes = prod(transfer.shape) * accumulator(transfer.target.dtype).size
+    budget = max(SCRATCH_PER_ENTRY * transfer.count(entry_axes(transfer)), SCRATCH_ALLOWANCE)
+    return max(backend.chunk_length, power_above(ceil_div(source_bytes, budget)))
+
+
+def _chunks(plan: Plan, segments: Launch, runs: Runs) -> tuple[list[View], int]:
+    """Sum long runs ahead of their owners. Returns the levels of partial sums, and the size of the largest.
+
+    Note [Chunks]
+    Cut the sorted entries into chunks. Level 1 holds the sum of each chunk that lies within one run,
+    level 2 the same for chunks of level 1, and so on. An owner takes whole chunks from the level above
+    and only the two ragged ends from this one, so no program adds more than two chunks' worth per level.
+    """
+    transfer = segments.transfer
+    chunk = _chunk_length(transfer, plan.backend)
+    assert transfer.axis is not None
+    features = feature_axes(transfer)
+    strides = dense_strides(transfer.shape, (transfer.axis, *features))
+    levels: list[View] = []
+    length, reach = transfer.count(segments.tiling.rows), 0
+    while length > 2 * chunk:
+        length //= chunk
+        size = length * transfer.count(features)
+        reach = max(reach, size)
+        level = plan.scratch(accumulator(transfer.target.dtype), size, strides)
+        views = {**runs._asdict(), "sums": level, **({"below": levels[-1]} if levels else {})}
+        levels.append(level)
+        numbers = {**segments.numbers, "covered": chunk ** len(levels)}
+        chunks = replace(segments, schedule="chunks", template="chunks", views=views, numbers=numbers)
+        plan.steps.append(replace(chunks, rows=length, reach=reach))
+    return levels, reach
+
+
+def scan_tiling(plan: Plan, transfer: Transfer) -> Tiling | None:
+    backend, last, features = plan.backend, transfer.rank - 1, feature_axes(transfer)
+    if transfer.axis != last or transfer.count(features) < MIN_SCANNED_LINES:
+        return None
+    rule, longest = backend.scanned, power_above(max(transfer.shape[last], transfer.bound))
+    if longest > staging_capacity(backend, rule, accumulator(transfer.target.dtype).size):
+        return None
+    height = max(threads(backend, rule) * rule.depth // longest, 1)
+    return Tiling(
+        features, (last,), height, power_above(transfer.bound), staging_warps(backend, rule, height * longest)
+    )
+
+
+def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
+    """The index runs along the contiguous axis: put each line in key order on chip, and scan its runs."""
+    runs, entries = plan_runs(plan, transfer, dense=True), entry_axes(transfer)
+    line = runs.order.strided(dense_strides(transfer.shape, entries[:-1]))
+    launch = Launch(
+        "scanned",
+        "scanned",
+        transfer,
+        tiling,
+        views={**runs._asdict(), "line": line},
+        options={"span": power_above(transfer.shape[-1])},
+        columns=transfer.bound,
+    )
+    plan.steps.append(launch)
