@@ -157,6 +157,13 @@ def test_both_sides_of_the_longest_pairwise_axis(length, schedule, dtype):
     check_sum(torch.Tensor.scatter_add_, *arguments, schedule=schedule)
 
 
+@pytest.mark.parametrize(("length", "schedule"), [(8, "pairwise"), (9, "strided+atomics")])
+def test_a_large_call_is_pairwise_only_on_a_very_short_axis(length, schedule):
+    arguments = rand(9, 20, dtype=torch.float16), 1, ids(20, 9, length), rand(9, length, dtype=torch.float16)
+    with profile(max_pairs=0):
+        check_sum(torch.Tensor.scatter_add_, *arguments, schedule=schedule)
+
+
 def test_gather_backward():
     grad, source, index = rand(6, 30, dtype=torch.bfloat16), rand(7, 4, dtype=torch.bfloat16), ids(4, 6, 30)
     check_sum(torch.ops.aten.gather_backward, grad, source, 1, index, False)

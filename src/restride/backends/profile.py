@@ -49,6 +49,7 @@ class Backend:
     max_owner_entries: int  # an index that every program can afford to read whole
     max_owner_programs: int
     max_pairwise_length: int  # comparing every pair of entries on the axis is quadratic
+    max_pairs: int  # a call with fewer may have a longer axis
     max_counted_entries: int  # sorting by counting is quadratic, but takes one launch
     min_sorted_row_bytes: int  # narrower rows cost less to add atomically than to sort
     min_sorted_bytes: int  # and so do smaller calls

@@ -20,12 +20,12 @@ from restride.planner.tiles import flat
 
 # Visiting every owner saves a copy of the base, but past this many owners per entry most have nothing to add.
 MAX_OWNERS_PER_ENTRY = 4
+SMALL_CALL_LENIENCE = 4  # past this, one thread's walk along the line takes longer than further launches
 COUNTED_SORT_GAIN = 4  # how much cheaper a sort by counting is than the library's
 
 
 def plan_sum(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     transfer, backend = simplify(transfer), plan.backend
-    assert transfer.axis is not None
     dtype, summed = transfer.target.dtype, accumulator(transfer.target.dtype)
     entries, owners = transfer.count(entry_axes(transfer)), owner_count(transfer)
     crowded = owners <= MAX_OWNERS_PER_ENTRY * entries
@@ -41,7 +41,7 @@ def plan_sum(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
         _atomics(plan, transfer)
     elif tiling := owner_tiling(plan, transfer, dense):
         plan_owners(plan, transfer, tiling, dense)
-    elif transfer.shape[transfer.axis] <= backend.max_pairwise_length:
+    elif _has_few_pairs(transfer, backend):
         plan.steps.append(Launch("pairwise", "pairwise", *flat(in_place(plan, transfer), backend, backend.vectors)))
     elif atomics_win and affords_copy:
         _atomics_in_copy(plan, transfer)
@@ -64,6 +64,14 @@ def _is_small(transfer: Transfer, backend: Backend) -> bool:
     counted = transfer.count(entry_axes(transfer)) <= backend.max_counted_entries
     limit = backend.min_sorted_bytes // (COUNTED_SORT_GAIN if counted else 1)
     return (prod(transfer.shape) + converted) * summed.size < limit
+
+
+def _has_few_pairs(transfer: Transfer, backend: Backend) -> bool:
+    """Whether comparing each entry with its whole line keeps up with the memory, or else is soon over."""
+    assert transfer.axis is not None
+    length = transfer.shape[transfer.axis]
+    soon_over = prod(transfer.shape) * length <= backend.max_pairs
+    return length <= backend.max_pairwise_length * (SMALL_CALL_LENIENCE if soon_over else 1)
 
 
 def _atomics(plan: Plan, transfer: Transfer) -> None:
