@@ -117,26 +117,26 @@ def exact(value):
     return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
-def assert_sum(got, want):
-    """`got` is the exact `want`, accumulated in at least fp32 and rounded once."""
+def assert_sum(got, want, terms=0):
+    """`got` is the exact `want`, accumulated in at least fp32 and rounded once. Many equal `terms` drift."""
     assert got.shape == want.shape
     if not (got.is_floating_point() or got.is_complex()):
         assert torch.equal(got.cpu(), want)
         return
     rounding = torch.finfo(got.dtype).eps * 0.51
-    noise = 32 * min(torch.finfo(got.dtype).eps, torch.finfo(torch.float32).eps)
+    noise = max(32, terms / 4) * min(torch.finfo(got.dtype).eps, torch.finfo(torch.float32).eps)
     scale = max(float(want.abs().nan_to_num(0, 0, 0).max()), 1) if want.numel() else 1
     torch.testing.assert_close(exact(got), want, rtol=rounding, atol=noise * scale, equal_nan=True)
 
 
-def check_sum(function, *args, schedule=None):
+def check_sum(function, *args, schedule=None, terms=0):
     """Under the drop-in, `function` runs our kernels and gives PyTorch's strides and the float64 result."""
     want = function(*map(exact, args))
     stock = function(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args))
     with restride.use(min_bytes=0), served(schedule):
         got = function(*args)
     assert got is args[0] or (got.stride(), got.dtype) == (stock.stride(), stock.dtype)
-    assert_sum(got, want)
+    assert_sum(got, want, terms)
 
 
 def python(*arguments, cwd=None, **environment):

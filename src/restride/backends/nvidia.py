@@ -40,8 +40,8 @@ PROFILE = Backend(
     max_pairs=2**24,
     max_counted_entries=8192,
     min_sorted_row_bytes=256,
-    min_sorted_bytes=128 * MIB,  # also moves in the 160 µs of host time that a sorted sum takes
-    min_bytes=32 * MIB,  # moves in about the 24 µs of host time that a served call takes
+    min_sorted_bytes=128 * MIB,  # here both take the device as long, and the sort's launches are hidden
+    min_bytes=32 * MIB,  # moves in about the time that the host spends on a served call
     min_bytes_per_input=4 * MIB,
 )
 

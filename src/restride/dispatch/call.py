@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
     program: Program
 
 
-# An entry weighs as many tensors as its call has: about 4,000 ordinary calls, in a few tens of megabytes.
+# An entry weighs as many tensors as its call has: this holds some 5,000 ordinary signatures.
 PLANS: PlanCache[Prepared] = PlanCache(capacity=16384)
 
 
@@ -101,11 +101,10 @@ class Call:
 
 def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:
     """The tensors in slot order, and the rest as text, in which 1, 1.0 and True differ and NaN equals itself."""
-    if isinstance(args[0], Tensor):
-        return [arg for arg in args if isinstance(arg, Tensor)], repr(
-            [arg for arg in args if not isinstance(arg, Tensor)]
-        )
-    return args[0], repr(args[1:])
+    if not isinstance(args[0], Tensor):
+        return args[0], repr(args[1:])
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    return tensors, repr([arg for arg in args if not isinstance(arg, Tensor)])
 
 
 def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Lowering:

@@ -64,9 +64,9 @@ def repeat(input: Tensor, *sizes: int | Sequence[int], repeats: Sequence[int] | 
     """`Tensor.repeat`: the repeats come one by one, or as one sequence."""
     if bool(sizes) == (repeats is not None):
         raise TypeError("repeat() takes the repeats once: repeat(x, 2, 3) or repeat(x, (2, 3))")
-    given = (
-        repeats if repeats is not None else sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
-    )
+    given: Sequence[Any] = sizes if repeats is None else repeats
+    if len(sizes) == 1 and isinstance(sizes[0], Sequence):
+        given = sizes[0]
     return _call("repeat", (*_tensors(input=input), [_integer("repeats", n) for n in given]), None, gradients.repeat)
 
 
@@ -162,9 +162,9 @@ def _integer(name: str, value: Any) -> int:
 
 
 def _number(alpha: Any) -> complex:
-    value = (
-        alpha.item() if getattr(alpha, "shape", None) == () and not getattr(alpha, "requires_grad", False) else alpha
-    )
+    # As in torch, a NumPy scalar or a 0-d tensor will do, unless it wants a gradient.
+    boxed = getattr(alpha, "shape", None) == () and not getattr(alpha, "requires_grad", False)
+    value = alpha.item() if boxed else alpha
     if not isinstance(value, (int, float, complex)):
         raise TypeError(f"argument 'alpha' must be a number, not {type(alpha).__name__}")
     return value
