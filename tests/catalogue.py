@@ -92,8 +92,18 @@ CATALOGUE = {
 }
 
 
-def broadcast(argument):
-    """All strides 0: loads shrink to one element, and shapes that only happened to agree no longer do."""
-    if isinstance(argument, torch.Tensor):
-        return argument.as_strided(argument.shape, [0] * argument.dim())
-    return list(map(broadcast, argument)) if isinstance(argument, list) else argument
+# Which operands get stride 0, and on which axes. Loads then shrink, and tile shapes that only happened
+# to agree no longer do.
+BROADCASTS = [(who, axes) for who in ("index", "data", "both") for axes in ("all", "outer", "last")]
+
+
+def broadcast(entry, arguments, who, axes):
+    def change(value, is_index):
+        if isinstance(value, list):
+            return [change(item, is_index) for item in value]
+        if not isinstance(value, torch.Tensor) or who == ("data" if is_index else "index"):
+            return value
+        *outer, last = value.stride()
+        return value.as_strided(value.shape, [*(s * (axes == "last") for s in outer), last * (axes == "outer")])
+
+    return [value if entry.in_place and n == 0 else change(value, n == 2) for n, value in enumerate(arguments)]

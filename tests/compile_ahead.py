@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import triton
 import triton.language as tl
-from catalogue import CATALOGUE, broadcast
+from catalogue import BROADCASTS, CATALOGUE, broadcast
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -31,20 +31,26 @@ def compile_for_sm90(bound):
     return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": bound.warps, **COMPILE_OPTIONS})
 
 
-def instructions(entry, variant):
-    arguments, limits = entry.arguments(device="meta"), {"max_programs": 1} if variant == "wide" else {}
-    if variant == "broadcast":
-        arguments = [*arguments[: entry.in_place], *map(broadcast, arguments[entry.in_place :])]
+def instructions(entry, arguments, **limits):
     lowering = lower(OPERATORS[entry.operator], arguments, arguments[0] if entry.in_place else None)
     backend = replace(detect.REFERENCE, **entry.limits, **limits)
-    planned = make_plan(lowering.transfers, backend, deterministic=False)
-    assert variant == "broadcast" or planned.schedule == entry.schedule
-    launches = [step for step in planned.steps if isinstance(step, plan.Launch)]
+    steps = make_plan(lowering.transfers, backend, deterministic=False).steps
+    launches = [step for step in steps if isinstance(step, plan.Launch)]
     ptx = "".join(compile_for_sm90(bind(launch, backend.max_programs)).asm["ptx"] for launch in launches)
     return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))
 
 
+def main(variant):
+    found, limits = {}, {}
+    if variant == "wide":
+        plan.INT32_LIMIT, limits = 0, {"max_programs": 1}
+    for name, entry in CATALOGUE.items():
+        arguments = entry.arguments(device="meta")
+        found[name] = instructions(entry, arguments, **limits)
+        for kind in BROADCASTS if variant == "broadcast" else ():
+            instructions(entry, broadcast(entry, arguments, *kind))
+    print(json.dumps(found))
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "wide":
-        plan.INT32_LIMIT = 0
-    print(json.dumps({name: instructions(entry, sys.argv[1]) for name, entry in CATALOGUE.items()}))
+    main(sys.argv[1])

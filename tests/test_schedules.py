@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import CATALOGUE, broadcast
+from catalogue import BROADCASTS, CATALOGUE, broadcast
 from harness import DEVICE, check_move, check_sum, profile, python, served
 
 import restride
@@ -36,11 +36,11 @@ def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_with_broadcast_operands(name):
+@pytest.mark.parametrize(("who", "axes"), BROADCASTS)
+def test_with_broadcast_operands(name, who, axes):
     entry = CATALOGUE[name]
-    arguments = entry.arguments()
+    arguments = broadcast(entry, entry.arguments(), who, axes)
     with profile(**entry.limits):
-        arguments = [*arguments[: entry.in_place], *map(broadcast, arguments[entry.in_place :])]
         (check_sum if entry.sums else check_move)(entry.function, *arguments)
 
 

@@ -35,8 +35,9 @@ def load_index(
 @triton.jit
 def load_scattered(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
-    flat_mask = tl.reshape(tl.broadcast_to(mask, pointers.shape), (pointers.numel,))
-    return tl.reshape(tl.load(tl.reshape(pointers, (pointers.numel,)), mask=flat_mask), pointers.shape)
+    tile, inside = tl.broadcast(pointers, mask)
+    flat = tl.load(tl.reshape(tile, (tile.numel,)), mask=tl.reshape(inside, (tile.numel,)))
+    return tl.reshape(flat, tile.shape)
 
 
 @triton.jit
