@@ -102,6 +102,15 @@ def test_one_wrong_element_or_a_stalled_sum_is_not_right():
     assert measure.is_right(summed, measure.error(summed, want * 1.001, want))
 
 
+def test_a_longer_fp32_sum_may_drift_further():
+    short, long = (Case(torch.clone, (torch.empty(4), torch.empty(4 * n)), sums=True) for n in (10, 250_000))
+    assert (measure.is_right(short, 2e-5), measure.is_right(long, 2e-5), measure.is_right(long, 1e-4)) == (
+        False,
+        True,
+        False,
+    )
+
+
 @pytest.mark.gpu
 def test_bench_writes_json_and_a_chart(tmp_path):
     files = ["--json", str(tmp_path / "run.json"), "--chart", str(tmp_path / "run.png")]

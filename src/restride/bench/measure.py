@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+import math
 import re
 import statistics
 import time
@@ -20,7 +21,7 @@ from restride.bench.report import Result, Timing
 PEERS = ("eager", "compile", "flaggems")
 GEMS_FAMILY = re.compile("gather|scatter|index|embedding|repeat|tile|cat|stack|flip|roll|pad|copy|contiguous")
 MAX_COMPILED_INPUTS = 64  # torch.compile takes minutes over longer lists
-SINGLE_PRECISION_ERROR = 1e-5  # allowed to a long fp32 sum, relative to the result's norm
+SINGLE_PRECISION_ERROR = 1e-5  # allowed to any fp32 sum, since skew makes some runs far longer than the mean
 
 
 @contextlib.contextmanager
@@ -110,7 +111,12 @@ def error(case: Case, got: Tensor, want: Tensor) -> float:
 
 
 def is_right(case: Case, error: float) -> bool:
-    return error <= (max(torch.finfo(case.args[0].dtype).eps / 2, SINGLE_PRECISION_ERROR) if case.sums else 0)
+    if not case.sums:
+        return error == 0
+    # Rounding errors in an fp32 accumulator grow with the root of the number of terms.
+    terms = case.args[-1].numel() / case.args[0].numel()
+    drift = max(torch.finfo(torch.float32).eps * math.sqrt(terms), SINGLE_PRECISION_ERROR)
+    return error <= max(torch.finfo(case.args[0].dtype).eps / 2, drift)
 
 
 def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: float, min_bytes: int | None) -> Result:
