@@ -13,6 +13,7 @@ from restride.bench import measure, report
 from restride.bench.case import Case
 from restride.bench.chart import draw
 from restride.cli import main
+from restride.dispatch.call import Call
 
 NO_GPU = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
 
@@ -119,3 +120,10 @@ def test_bench_writes_json_and_a_chart(tmp_path):
     assert saved["format_version"] == 1
     assert [(case["schedule"], case["extra_bytes"]) for case in saved["cases"]] == [("rows", 0), ("pytorch", 0)]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_compares_with_pytorch_and_not_with_itself(monkeypatch, capsys):
+    run = Call.run
+    monkeypatch.setattr(Call, "run", lambda call: run(call).fill_(1))
+    assert main(["demo"]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 5

@@ -28,8 +28,9 @@ def run(options: argparse.Namespace) -> int:
     for name, build in _cases(backend.device_type, *((65_536, 256) if timed else (24, 16))).items():
         torch.manual_seed(0)
         case = build()
+        want = measure.expected(case)
         with measure.implementation("restride", case, min_bytes=0) as call, measure.logged_schedules() as schedules:
-            matches = measure.is_right(case, measure.error(case, call(*case.args), measure.expected(case)))
+            matches = measure.is_right(case, measure.error(case, call(*case.args), want))
             ours = measure.device_us(lambda: call(*case.args)) if timed else 0  # noqa: B023
         first = case.args[0][0] if name == "vstack" else case.args[0]
         cells = [name, f"{tuple(first.shape)}", schedules[0].split("+")[-1], "matches" if matches else "WRONG"]
