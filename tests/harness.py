@@ -1,7 +1,6 @@
 """Inputs in awkward layouts, and the one comparison with PyTorch."""
 
 import contextlib
-import logging
 import os
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import torch
 
 import restride
 from restride.backends import detect
+from restride.bench.measure import logged
 from restride.dispatch.call import PLANS
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -48,21 +48,6 @@ LAYOUTS = {
     "expanded": lambda x: x[:1].expand(x.shape),
 }
 WRITABLE = [name for name in LAYOUTS if name != "expanded"]
-
-
-@contextlib.contextmanager
-def logged():
-    """Collects the lines that restride logs, such as 'gather: staged'."""
-    lines, logger, handler = [], logging.getLogger("restride"), logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-    try:
-        yield lines
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 @contextlib.contextmanager

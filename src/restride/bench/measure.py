@@ -41,25 +41,29 @@ def implementation(name: str, case: Case, min_bytes: int | None = None) -> Itera
 
 
 @contextlib.contextmanager
-def logged_schedules() -> Iterator[list[str]]:
-    """The schedule of each call that restride's kernels serve in the block."""
-    schedules: list[str] = []
+def logged() -> Iterator[list[str]]:
+    """The line that restride logs for each call in the block, such as 'gather: staged'."""
+    lines: list[str] = []
 
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            schedule = record.getMessage().partition(": ")[2]
-            if record.levelno == logging.DEBUG and not schedule.startswith("pytorch"):
-                schedules.append(schedule)
+            if record.levelno == logging.DEBUG:
+                lines.append(record.getMessage())
 
     logger, listener = logging.getLogger("restride"), Listener()
     level = logger.level
     logger.addHandler(listener)
     logger.setLevel(logging.DEBUG)
     try:
-        yield schedules
+        yield lines
     finally:
         logger.removeHandler(listener)
         logger.setLevel(level)
+
+
+def served_schedules(lines: list[str]) -> list[str]:
+    """The schedules of the logged calls that were not handed back."""
+    return [line.partition(": ")[2] for line in lines if ": pytorch" not in line]
 
 
 def device_us(call: Callable[[], Any], runs: int = 9) -> float:
@@ -133,7 +137,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
             with _mode(case.deterministic), implementation(contender, case, min_bytes) as call:
                 args = _fresh(case)
                 _poison(written)
-                with logged_schedules() as schedules:
+                with logged() as lines:
                     got, extra_bytes = _with_extra_memory(call, args, 0 if case.in_place else written)
                 microseconds = (wall_us if by_wall_clock else device_us)(lambda: call(*case.args))
         except Exception as failure:  # a failure is a result too, and the run goes on
@@ -142,6 +146,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
         distance = error(case, got, want)
         timing = result.timings[contender] = Timing(round(microseconds, 1), float(f"{distance:.1e}"))
         if contender == "restride":
+            schedules = served_schedules(lines)
             result.schedule, result.extra_bytes = ", ".join(schedules) or "pytorch", extra_bytes
             timing.problem = f"wrong: error {distance:.1e}" if schedules and not is_right(case, distance) else None
     return result

@@ -3,12 +3,12 @@
 import argparse
 import os
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from rich.table import Table
 
 from restride.backends import detect
-from restride.bench import measure
+from restride.bench import inputs, measure
 from restride.bench.case import Case
 from restride.bench.report import console, plain_table
 from restride.cli.info import device_name
@@ -18,22 +18,21 @@ def run(options: argparse.Namespace) -> int:
     if detect.current() is None:
         os.environ["TRITON_INTERPRET"] = "1"  # in time, since Triton is imported only at the first launch
         detect.current.cache_clear()
-    backend = detect.current()
-    assert backend is not None
-    timed = backend is not detect.INTERPRETER
+    timed = detect.current() is not detect.INTERPRETER
     timings = ["PyTorch µs", "restride µs", "speed-up"] if timed else []
-    table: Table = plain_table(["operator", "input", "schedule", "result"], timings)
+    table = plain_table(["operator", "input", "schedule", "result"], timings)
     print(f"restride beside PyTorch {torch.__version__}: {device_name()}")
     wrong = 0
-    for name, build in _cases(backend.device_type, *((65_536, 256) if timed else (24, 16))).items():
+    for name, build in _cases(*((65_536, 256) if timed else (24, 16))).items():
         torch.manual_seed(0)
         case = build()
         want = measure.expected(case)
-        with measure.implementation("restride", case, min_bytes=0) as call, measure.logged_schedules() as schedules:
+        with measure.implementation("restride", case, min_bytes=0) as call, measure.logged() as lines:
             matches = measure.is_right(case, measure.error(case, call(*case.args), want))
             ours = measure.device_us(lambda: call(*case.args)) if timed else 0  # noqa: B023
         first = case.args[0][0] if name == "vstack" else case.args[0]
-        cells = [name, f"{tuple(first.shape)}", schedules[0].split("+")[-1], "matches" if matches else "WRONG"]
+        schedule = measure.served_schedules(lines)[0].split("+")[-1]
+        cells = [name, f"{tuple(first.shape)}", schedule, "matches" if matches else "WRONG"]
         if timed:
             stock = measure.device_us(lambda: case.call(*case.args))  # noqa: B023
             cells += [f"{stock:.0f}", f"{ours:.0f}", f"{stock / ours:.1f}x"]
@@ -45,13 +44,8 @@ def run(options: argparse.Namespace) -> int:
     return int(wrong > 0)
 
 
-def _cases(device: str, rows: int, width: int) -> dict[str, Callable[[], Case]]:
-    def rand(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, device=device, dtype=torch.bfloat16)
-
-    def ids(bound: int, *shape: int) -> torch.Tensor:
-        return torch.randint(bound, shape, device=device)
-
+def _cases(rows: int, width: int) -> dict[str, Callable[[], Case]]:
+    rand, ids = partial(inputs.rand, dtype=inputs.BF16), inputs.ids
     return {
         "gather": lambda: Case(lambda x, i: x.gather(0, i), (rand(width, rows), ids(width, width, rows))),
         "index_select": lambda: Case(lambda x, i: x.index_select(0, i), (rand(rows, width), ids(rows, 8 * rows))),
