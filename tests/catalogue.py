@@ -1,15 +1,21 @@
 """A small call for each way through the planner. Several test files walk this list."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from harness import ids, rand
+from harness import DEVICE, check_move, check_sum, check_write, ids, profile, rand
 
-BF16, I32 = torch.bfloat16, torch.int32
+from restride.dispatch.invoke import twin
+
+BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
 NO_ATOMICS = {"atomic_types": frozenset()}
 SORTED = {**NO_ATOMICS, "max_owner_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
+QUEUED = {"min_queued_entries": 0, "samples": 64}
+IN_SCRATCH = {"max_owner_entries": 0, "max_pairwise_length": 0}
+UNORDERED = ("scatter", "index_copy", "put")
 
 
 class Entry(NamedTuple):
@@ -18,22 +24,50 @@ class Entry(NamedTuple):
     build: Callable  # takes makers of values and of ids, so that a caller can choose the device
     limits: dict = {}  # noqa: RUF012
     in_place: bool = False
+    keyword: dict = {}  # noqa: RUF012
+    deterministic: bool = False
 
     def arguments(self, **device):
         return self.build(lambda *s, **k: rand(*s, **k, **device), lambda *s, **k: ids(*s, **k, **device))
 
     @property
     def function(self):
-        return torch.cat if self.operator == "cat" else getattr(torch.Tensor, self.operator + "_" * self.in_place)
+        name = self.operator + "_" * self.in_place
+        return partial(torch.cat if name == "cat" else twin(name), **self.keyword)
 
     @property
-    def sums(self):
-        return self.operator.endswith("_add")
+    def index_position(self):
+        return {"cat": None, "repeat": None, "index_put": 1, "put": 1, "embedding_dense_backward": 1}.get(
+            self.operator, 2
+        )
+
+    def check(self, arguments, schedule=None, **limits):
+        """Run under the entry's limits, and compare in the way that suits the operator."""
+        check = check_sum
+        if self.operator in ("gather", "index_select", "repeat", "cat", "index_fill"):
+            check = check_move
+        elif self.operator in UNORDERED and isinstance(arguments[-1], torch.Tensor):
+            check = partial(check_write, last_wins=self.deterministic)
+        torch.use_deterministic_algorithms(self.deterministic)
+        with profile(**self.limits, **limits):
+            for _ in range(1 if DEVICE == "cpu" else 2):  # the second call takes the remembered launch
+                check(self.function, *arguments, schedule=schedule)
 
 
-def rows_sum(bound, count, width, dtype=torch.float32):
-    return lambda r, i: (r(bound, width, dtype=dtype), 0, i(bound, count), r(count, width, dtype=dtype))
+def rows(bound, count, width, dtype=torch.float32, *more):
+    return lambda r, i: (r(bound, width, dtype=dtype), 0, i(bound, count), r(count, width, dtype=dtype), *more)
 
+
+def elements(lines, bound, count, dtype=torch.float32, *more):
+    return lambda r, i: (r(lines, bound, dtype=dtype), 1, i(bound, lines, count), r(lines, count, dtype=dtype), *more)
+
+
+def columns(lines, bound, count, dtype=torch.float32, *more):
+    return lambda r, i: (r(lines, bound, dtype=dtype), 1, i(bound, count), r(lines, count, dtype=dtype), *more)
+
+
+ALONE = {"include_self": False}
+SEGMENTS, SCANNED, SPARES = "keys+count+edges+segments", "keys+count+edges+scanned", "sample+atomics+fold"
 
 CATALOGUE = {
     "strided_vectors": Entry("strided", "repeat", lambda r, i: (r(5, 40), (13, 3))),
@@ -53,13 +87,28 @@ CATALOGUE = {
     "table_inner_axis": Entry("table", "cat", lambda r, i: ([r(3, n % 7 + 1, 5) for n in range(40)], 1)),
     "converting": Entry("strided", "cat", lambda r, i: ([r(40, 30, dtype=BF16), i(9, 50, 30), r(3, 30)], 0)),
     "real_into_complex": Entry("strided", "cat", lambda r, i: ([r(40, 30), r(9, 30, dtype=torch.complex64)], 0)),
-    "atomics_rows": Entry("strided+atomics", "index_add", rows_sum(7, 90, 32)),
+    "atomics_rows": Entry("strided+atomics", "index_add", rows(7, 90, 32)),
     "atomics_per_element": Entry("atomics", "scatter_add", lambda r, i: (r(9, 8), 1, i(8, 9, 70), r(9, 70)), {}, True),
-    "atomics_in_copy": Entry(
-        "strided+atomics", "scatter_add", lambda r, i: (r(9, 8, dtype=BF16), 1, i(8, 9, 70), r(9, 70, dtype=BF16))
+    "atomics_in_scratch": Entry("strided+atomics+finish", "scatter_add", elements(9, 8, 70, BF16)),
+    "atomics_mean": Entry("strided+atomics+finish", "index_reduce", rows(9, 70, 8, F32, "mean"), IN_SCRATCH),
+    "atomics_ordered": Entry(
+        "strided+atomics+finish", "scatter_reduce", elements(3, 40, 70, F32, "amax"), keyword=ALONE
     ),
-    "owners_dense": Entry("owners", "index_add", rows_sum(7, 300, 300, BF16)),
-    "owners_sparse": Entry("owners", "index_add", rows_sum(30, 20, 24, BF16), {}, True),
+    "spares_rows": Entry(SPARES, "index_add", rows(90, 300, 16), QUEUED, True),
+    "spares_per_element": Entry(
+        f"strided+{SPARES}+finish", "scatter_reduce", elements(2, 70, 600, torch.float64, "amin"), QUEUED
+    ),
+    "spares_flat_index": Entry(
+        SPARES, "put", lambda r, i: (r(9, 20)[1:, 2:], i(144, 3, 90), r(3, 90), True), QUEUED, True
+    ),
+    "writes_rows": Entry("strided+writes", "index_copy", rows(90, 70, 24, BF16)),
+    "writes_in_a_window": Entry("writes", "scatter", elements(3, 40, 70), QUEUED, True),
+    "writes_of_a_number": Entry("strided+writes", "index_fill", lambda r, i: (r(30, 16, dtype=BF16), 0, i(30, 9), 2.5)),
+    "owners_few": Entry("owners", "index_add", rows(30, 20, 24, BF16), {}, True),
+    "owners_many": Entry("strided+owners", "index_add", rows(2, 40, 300, BF16)),
+    "owners_amax": Entry("strided+owners", "index_reduce", rows(5, 30, 40, F32, "amax"), keyword=ALONE),
+    "owners_last_write": Entry("owners", "index_copy", rows(9, 20, 24), {}, True, deterministic=True),
+    "pairwise_mean": Entry("strided+pairwise", "scatter_reduce", elements(9, 5, 7, F32, "mean"), keyword=ALONE),
     "pairwise": Entry(
         "pairwise", "scatter_add", lambda r, i: (r(70, 12, dtype=BF16), 1, i(12, 70, 8), r(70, 8, dtype=BF16)), {}, True
     ),
@@ -68,22 +117,34 @@ CATALOGUE = {
         "scatter_add",
         lambda r, i: (r(9, 4, 24, dtype=BF16), 1, i(4, 9, 6, 1).expand(9, 6, 24), r(9, 6, 24, dtype=BF16)),
     ),
-    "segments_dense": Entry("keys+count+edges+segments", "index_add", rows_sum(9, 50, 72, BF16), SORTED),
-    "segments_sparse": Entry("keys+count+edges+segments", "index_add", rows_sum(60, 40, 47), SORTED, True),
+    "segments_dense": Entry(SEGMENTS, "index_add", rows(9, 50, 72, BF16), SORTED),
+    "segments_sparse": Entry(SEGMENTS, "index_add", rows(60, 40, 47), SORTED, True),
     "segments_in_chunks": Entry(
         "keys+sort+edges+chunks+segments",
         "index_add",
-        rows_sum(3, 200, 256),
+        rows(3, 200, 256),
         {**SORTED, "chunk_length": 8, "max_counted_entries": 0},
     ),
-    "segments_per_element": Entry(
-        "keys+count+edges+segments", "scatter_add", lambda r, i: (r(5, 30), 1, i(30, 5, 20), r(5, 20)), SORTED
+    "segments_per_element": Entry(SEGMENTS, "scatter_add", lambda r, i: (r(5, 30), 1, i(30, 5, 20), r(5, 20)), SORTED),
+    "segments_product": Entry(SEGMENTS, "index_reduce", rows(20, 50, 24, F32, "prod"), SORTED, keyword=ALONE),
+    "segments_last_write": Entry(SEGMENTS, "index_copy", rows(20, 50, 24), SORTED, deterministic=True),
+    "segments_two_indices": Entry(
+        f"strided+{SEGMENTS}",
+        "index_put",
+        lambda r, i: (r(5, 8, 6), [i(5, 7, 1), None, i(6, 4)], r(7, 4, 8), True),
+        SORTED,
     ),
-    "scanned": Entry(
-        "keys+count+edges+scanned", "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED
+    "segments_onto_zeros": Entry(
+        f"{SEGMENTS}+strided",
+        "embedding_dense_backward",
+        lambda r, i: (r(3, 9, 32, dtype=BF16), i(12, 3, 9), 12, 2, True),
+        SORTED,
     ),
+    "scanned_amin": Entry(SCANNED, "index_reduce", columns(16, 20, 30, F32, "amin"), SORTED, keyword=ALONE),
+    "scanned_last_write": Entry(SCANNED, "index_copy", columns(16, 20, 30, BF16), SORTED, deterministic=True),
+    "scanned": Entry(SCANNED, "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),
     "scanned_per_line": Entry(
-        "keys+count+edges+scanned",
+        SCANNED,
         "scatter_add",
         lambda r, i: (r(16, 2, 9, dtype=BF16), 2, i(9, 2, 24).expand(16, 2, 24), r(16, 2, 24, dtype=BF16)),
         SORTED,
@@ -106,4 +167,7 @@ def broadcast(entry, arguments, who, axes):
         *outer, last = value.stride()
         return value.as_strided(value.shape, [*(s * (axes == "last") for s in outer), last * (axes == "outer")])
 
-    return [value if entry.in_place and n == 0 else change(value, n == 2) for n, value in enumerate(arguments)]
+    return [
+        value if entry.in_place and n == 0 else change(value, n == entry.index_position)
+        for n, value in enumerate(arguments)
+    ]

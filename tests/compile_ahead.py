@@ -32,9 +32,10 @@ def compile_for_sm90(bound):
 
 
 def instructions(entry, arguments, **limits):
-    lowering = lower(OPERATORS[entry.operator], arguments, arguments[0] if entry.in_place else None)
+    out = arguments[0] if entry.in_place else None
+    lowering = lower(OPERATORS[entry.operator], (*arguments, *entry.keyword.values()), out)
     backend = replace(detect.REFERENCE, **entry.limits, **limits)
-    steps = make_plan(lowering.transfers, backend, deterministic=False).steps
+    steps = make_plan(lowering.transfers, backend, entry.deterministic).steps
     launches = [step for step in steps if isinstance(step, plan.Launch)]
     ptx = "".join(compile_for_sm90(bind(launch, backend.max_programs)).asm["ptx"] for launch in launches)
     return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))

@@ -97,6 +97,8 @@ def check_move(function, *args, schedule=None):
 
 def exact(value):
     """A summand, on the CPU, in a type in which its sums are as good as exact."""
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(exact, value))
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         return value.to("cpu", torch.complex128 if value.is_complex() else torch.float64, copy=True)
     return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
@@ -117,11 +119,35 @@ def assert_sum(got, want, terms=0):
 def check_sum(function, *args, schedule=None, terms=0):
     """Under the drop-in, `function` runs our kernels and gives PyTorch's strides and the float64 result."""
     want = function(*map(exact, args))
-    stock = function(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args))
+    assert_sum(_served_result(function, args, schedule), want, terms)
+
+
+def check_write(function, *args, schedule=None, last_wins=False):
+    """The same for plain writes of the last argument: each place holds one of the values that were sent to it."""
+    base, *middle, source = (arg.to("cpu", copy=True) if isinstance(arg, torch.Tensor) else arg for arg in args)
+    middle = exact(middle)
+    # The gradient of a write tells where each element of the source goes.
+    probe = torch.zeros(source.shape, dtype=torch.float64, requires_grad=True)
+    numbers = torch.arange(base.numel(), dtype=torch.float64).view(base.shape)
+    places = torch.autograd.grad(function(numbers.clone(), *middle, probe), probe, numbers)[0].long().flatten()
+    got, sent, held = (
+        bits(x).view(-1, base.itemsize) for x in (_served_result(function, args, schedule), source, base)
+    )
+    last = torch.full((len(held),), -1).scatter_reduce(0, places, torch.arange(len(places)), "amax")
+    assert torch.equal(got[last < 0], held[last < 0])
+    won = (got[places] == sent).all(1)
+    assert won[last[last >= 0]].all() if last_wins else torch.equal(places[won].unique(), places.unique())
+
+
+def _served_result(function, args, schedule):
+    try:
+        stock = function(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args))
+    except RuntimeError:  # PyTorch lacks some kernels on a GPU, and refuses others in deterministic mode
+        stock = function(*(arg.to("cpu", copy=True) if isinstance(arg, torch.Tensor) else arg for arg in args))
     with restride.use(min_bytes=0), served(schedule):
         got = function(*args)
     assert got is args[0] or (got.stride(), got.dtype) == (stock.stride(), stock.dtype)
-    assert_sum(got, want, terms)
+    return got
 
 
 def python(*arguments, cwd=None, **environment):

@@ -151,13 +151,13 @@ def test_both_sides_of_the_thresholds_for_sorting(count, width, transposed, sche
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool])
-@pytest.mark.parametrize(("length", "schedule"), [(1, "pairwise"), (32, "pairwise"), (33, "strided+atomics")])
+@pytest.mark.parametrize(("length", "schedule"), [(1, "pairwise"), (32, "pairwise"), (33, "strided+atomics+finish")])
 def test_both_sides_of_the_longest_pairwise_axis(length, schedule, dtype):
     arguments = rand(9, 20, dtype=dtype), 1, ids(20, 9, length), rand(9, length, dtype=dtype)
     check_sum(torch.Tensor.scatter_add_, *arguments, schedule=schedule)
 
 
-@pytest.mark.parametrize(("length", "schedule"), [(8, "pairwise"), (9, "strided+atomics")])
+@pytest.mark.parametrize(("length", "schedule"), [(8, "pairwise"), (9, "strided+atomics+finish")])
 def test_a_large_call_is_pairwise_only_on_a_very_short_axis(length, schedule):
     arguments = rand(9, 20, dtype=torch.float16), 1, ids(20, 9, length), rand(9, length, dtype=torch.float16)
     with profile(max_pairs=0):

@@ -11,7 +11,7 @@ from harness import python
 import restride
 
 VECTORISED = ["strided_vectors", "strided_lookup_vectors", "rows", "slabs", "repeated", "transposing", "table_vectors"]
-VECTORISED += ["transposing_join", "staged_shared_index", "segments_dense", "segments_in_chunks"]
+VECTORISED += ["transposing_join", "staged_shared_index", "segments_dense", "segments_in_chunks", "writes_rows"]
 
 
 @pytest.mark.parametrize("offsets", ["narrow", "wide"])
@@ -20,7 +20,7 @@ def test_every_schedule_compiles_with_asserts_and_wide_accesses(offsets):
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
     for name, entry in CATALOGUE.items():
-        assert ("__assertfail" in compiled[name]) == (entry.operator not in ("cat", "repeat")), name
+        assert ("__assertfail" in compiled[name]) == bool(entry.index_position), name
         assert offsets == "wide" or not any(found.startswith("div") for found in compiled[name]), name
     for name in VECTORISED:
         for access in ("ld", "st"):

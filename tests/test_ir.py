@@ -6,8 +6,9 @@ import random
 import pytest
 
 from restride.ir.arithmetic import division_constants
+from restride.ir.dtypes import DType
 from restride.ir.simplify import simplify
-from restride.ir.transfer import DType, Transfer, View, dense_strides
+from restride.ir.transfer import Transfer, View, dense_strides
 
 HALF = DType("float16", 2)
 

@@ -3,19 +3,16 @@
 import pytest
 import torch
 from catalogue import BROADCASTS, CATALOGUE, broadcast
-from harness import DEVICE, check_move, check_sum, profile, python, served
+from harness import DEVICE, profile, python, served
 
 import restride
 from restride.planner import plan
 
-INDEXED = [name for name, entry in CATALOGUE.items() if entry.operator not in ("cat", "repeat")]
+INDEXED = [name for name, entry in CATALOGUE.items() if entry.index_position]
 
 
 def check(entry, **limits):
-    with profile(**entry.limits, **limits):
-        # The second call takes the remembered launch.
-        for _ in range(1 if DEVICE == "cpu" else 2):
-            (check_sum if entry.sums else check_move)(entry.function, *entry.arguments(), schedule=entry.schedule)
+    entry.check(entry.arguments(), entry.schedule, **limits)
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
@@ -39,16 +36,21 @@ def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
 @pytest.mark.parametrize(("who", "axes"), BROADCASTS)
 def test_with_broadcast_operands(name, who, axes):
     entry = CATALOGUE[name]
-    arguments = broadcast(entry, entry.arguments(), who, axes)
-    with profile(**entry.limits):
-        (check_sum if entry.sums else check_move)(entry.function, *arguments)
+    entry.check(broadcast(entry, entry.arguments(), who, axes))
 
 
 def spoiled(entry, kind):
     arguments = entry.arguments()
-    tensor, dim, index = arguments[:3]
+    index = arguments[entry.index_position]
+    index = index[-1] if isinstance(index, list) else index
+    bound = {
+        "index_put": lambda: arguments[0].shape[-1],
+        "put": arguments[0].numel,
+        "embedding_dense_backward": lambda: arguments[2],
+    }.get(entry.operator, lambda: arguments[0].shape[arguments[1]])()
+    negative = -bound - 1 if entry.operator in ("index_put", "put", "index_fill") else -1
     past_int32 = 2**32 if index.dtype == torch.int64 else 2**31 - 1
-    index[(-1,) * index.dim()] = {"bound": tensor.shape[dim], "negative": -1, "huge": past_int32}[kind]
+    index[(-1,) * index.dim()] = {"bound": bound, "negative": negative, "huge": past_int32}[kind]
     return arguments
 
 
@@ -58,6 +60,7 @@ def spoiled(entry, kind):
 def test_a_bad_index_raises_under_the_interpreter(name, kind):
     entry = CATALOGUE[name]
     arguments = spoiled(entry, kind)
+    torch.use_deterministic_algorithms(entry.deterministic)
     with profile(**entry.limits), restride.use(), served(entry.schedule), pytest.raises(IndexError) as raised:
         entry.function(*arguments)
     assert str(raised.value) == f"{entry.operator}(): index out of range"
@@ -71,7 +74,10 @@ def test_a_bad_index_raises_under_the_interpreter(name, kind):
         ("rows", "bound"),
         ("staged_last_axis", "negative"),
         ("atomics_rows", "bound"),
-        ("owners_dense", "negative"),
+        ("owners_many", "negative"),
+        ("spares_flat_index", "negative"),
+        ("writes_in_a_window", "bound"),
+        ("segments_two_indices", "bound"),
         ("segments_dense", "huge"),
     ],
 )

@@ -30,7 +30,8 @@ class Backend:
 
     # Abilities.
     pointer_tables: bool  # a kernel may follow addresses that it loads from memory
-    atomic_types: frozenset[str]
+    atomic_types: frozenset[str]  # that can be added atomically; the integers among them also have a maximum
+    vector_atomic_types: frozenset[str]
 
     # Tile rules.
     vectors: Tile  # flat walks in 16-byte accesses
@@ -41,8 +42,12 @@ class Backend:
     staged: Tile  # `warps` is the least; a long row takes more
     scanned: Tile  # the same
     segments: Tile
+    small_segments: Tile  # for a call below `max_latency_bytes`
     owners: Tile
-    chunk_length: int  # entries of one target that a program sums before others must help
+    chunk_length: int  # entries of one target that a program combines before others must help
+    chunk_depth: int
+    samples: int  # entries that are drawn to find the target's busy lines
+    write_window: int  # successors that a plain write is compared with
 
     # Where one schedule overtakes another.
     max_join_launches: int  # more than this, and a table is cheaper
@@ -51,6 +56,9 @@ class Backend:
     max_pairwise_length: int  # comparing every pair of entries on the axis is quadratic
     max_pairs: int  # a call with fewer may have a longer axis
     max_counted_entries: int  # sorting by counting is quadratic, but takes one launch
+    max_latency_bytes: int  # a smaller call takes as long as its slowest program
+    min_queued_entries: int  # fewer atomics or stores on one line are over before they could be spread
+    max_queued_lines: int  # more lines keep every slice of the cache busy, whatever the ids are
     min_sorted_row_bytes: int  # narrower rows cost less to add atomically than to sort
     min_sorted_bytes: int  # and so do smaller calls
 

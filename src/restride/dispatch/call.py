@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
+from restride.dispatch.arguments import split_arguments, with_tensors
 from restride.errors import BadIndex, Invalid, Unsupported
 from restride.ir.transfer import RESULT, VECTOR_BYTES, power_dividing
 from restride.ops import Operator
@@ -99,14 +100,6 @@ class Call:
         return result
 
 
-def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:
-    """The tensors in slot order, and the rest as text, in which 1, 1.0 and True differ and NaN equals itself."""
-    if not isinstance(args[0], Tensor):
-        return args[0], repr(args[1:])
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    return tensors, repr([arg for arg in args if not isinstance(arg, Tensor)])
-
-
 def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Lowering:
     """Apply the operator's rules to what the signature holds of its tensors, and to nothing more."""
     tensors, _ = split_arguments(args)
@@ -114,10 +107,7 @@ def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Loweri
     written = None if out is None else _operand(RESULT, out)
     if out is not None and written is not None and updates_in_place(operator, tensors, out):
         operands[0] = written
-    if not isinstance(args[0], Tensor):
-        return operator.lower(written, operands, *args[1:])
-    remaining = iter(operands)
-    return operator.lower(written, *(next(remaining) if isinstance(arg, Tensor) else arg for arg in args))
+    return operator.lower(written, *with_tensors(args, operands))
 
 
 def updates_in_place(operator: Operator, tensors: Sequence[Tensor], out: Tensor) -> bool:

@@ -1,63 +1,178 @@
 """The operators as plain functions: torch's signatures, differentiable, and always our kernels."""
 
-from collections.abc import Callable, Sequence
-from operator import index as as_int
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from restride.dispatch import gradients
-from restride.dispatch.call import Call, split_arguments
-from restride.errors import Invalid, Unsupported
-from restride.ops import OPERATORS
-from restride.runtime import private
+from restride.dispatch.invoke import exactly, integer, invoke, number, tensor_list, tensors
+from restride.dispatch.reduction_gradients import rule_for
 
 
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Tensor:
     """`torch.gather`."""
-    args = (*_tensors(input=input), _integer("dim", dim), *_tensors(index=index))
-    return _call("gather", args, out, gradients.gather_sparse if sparse_grad else gradients.gather)
+    rule = gradients.Rule(partial(gradients.gather, sparse=True)) if sparse_grad else None
+    return invoke("gather", *_indexed(input, dim, index), out=out, rule=rule)
 
 
 def gather_backward(grad: Tensor, self: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     """`torch.ops.aten.gather_backward`: the gradient for `self`, of which only the shape is read."""
-    _tensors(grad=grad, self=self)
+    tensors(grad=grad, self=self)
     if sparse_grad:  # only relabels `grad`, so there is nothing to move
         return cast(Tensor, torch.ops.aten.gather_backward(grad, self, dim, index, True))
-    return scatter_add(grad.new_zeros(()).expand(self.shape), dim, index, grad)
+    return scatter_add(gradients.zeros(grad, self.shape), dim, index, grad)
 
 
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.index_select`."""
-    args = (*_tensors(input=input), _integer("dim", dim), *_tensors(index=index))
-    return _call("index_select", args, out, gradients.index_select)
+    return invoke("index_select", *_indexed(input, dim, index), out=out)
 
 
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex = 1, out: Tensor | None = None
 ) -> Tensor:
-    """`torch.index_add`. 16-bit floats are summed in fp32 and rounded once."""
-    args = (*_tensors(input=input), _integer("dim", dim), *_tensors(index=index, source=source), _number(alpha))
-    return _call("index_add", args, out, gradients.index_add)
+    """`torch.index_add`."""
+    return invoke("index_add", *_indexed(input, dim, index, source=source), alpha=number("alpha", alpha), out=out)
 
 
 def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex = 1) -> Tensor:
     """`Tensor.index_add_`."""
-    args = (*_tensors(input=input), _integer("dim", dim), *_tensors(index=index, source=source), _number(alpha))
-    return _call("index_add", args, input, gradients.index_add, in_place=True)
+    return invoke("index_add_", *_indexed(input, dim, index, source=source), alpha=number("alpha", alpha))
+
+
+def index_reduce(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.index_reduce`."""
+    return _reduce("index_reduce", _indexed(input, dim, index, source=source), reduce, include_self, out)
+
+
+def index_reduce_(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """`Tensor.index_reduce_`."""
+    return _reduce("index_reduce_", _indexed(input, dim, index, source=source), reduce, include_self)
+
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.index_copy`."""
+    return invoke("index_copy", *_indexed(input, dim, index, source=source), out=out)
+
+
+def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`Tensor.index_copy_`."""
+    return invoke("index_copy_", *_indexed(input, dim, index, source=source))
+
+
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | complex) -> Tensor:
+    """`torch.index_fill`."""
+    return invoke("index_fill", *_indexed(input, dim, index), _tensor_or_number("value", value))
+
+
+def index_fill_(input: Tensor, dim: int, index: Tensor, value: Tensor | complex) -> Tensor:
+    """`Tensor.index_fill_`."""
+    return invoke("index_fill_", *_indexed(input, dim, index), _tensor_or_number("value", value))
+
+
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | complex | None = None,
+    *,
+    value: complex | None = None,
+    reduce: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.scatter`."""
+    return _scatter("scatter", _indexed(input, dim, index), src, value, reduce, out)
+
+
+def scatter_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | complex | None = None,
+    *,
+    value: complex | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    """`Tensor.scatter_`."""
+    return _scatter("scatter_", _indexed(input, dim, index), src, value, reduce)
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`torch.scatter_add`. 16-bit floats are summed in fp32 and rounded once."""
-    args = (*_tensors(input=input), _integer("dim", dim), *_tensors(index=index, src=src))
-    return _call("scatter_add", args, out, gradients.scatter_add)
+    """`torch.scatter_add`."""
+    return invoke("scatter_add", *_indexed(input, dim, index, src=src), out=out)
 
 
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`Tensor.scatter_add_`."""
-    args = (*_tensors(input=input), _integer("dim", dim), *_tensors(index=index, src=src))
-    return _call("scatter_add", args, input, gradients.scatter_add, in_place=True)
+    return invoke("scatter_add_", *_indexed(input, dim, index, src=src))
+
+
+def scatter_reduce(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.scatter_reduce`."""
+    return _reduce("scatter_reduce", _indexed(input, dim, index, src=src), reduce, include_self, out)
+
+
+def scatter_reduce_(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """`Tensor.scatter_reduce_`."""
+    return _reduce("scatter_reduce_", _indexed(input, dim, index, src=src), reduce, include_self)
+
+
+def index_put(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`torch.index_put`. None stands for a whole axis."""
+    return _index_put("index_put", input, indices, values, accumulate)
+
+
+def index_put_(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`Tensor.index_put_`. None stands for a whole axis."""
+    return _index_put("index_put_", input, indices, values, accumulate)
+
+
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """`torch.put`."""
+    return invoke("put", *tensors(input=input, index=index, source=source), exactly(bool, "accumulate", accumulate))
+
+
+def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """`Tensor.put_`."""
+    return invoke("put_", *tensors(input=input, index=index, source=source), exactly(bool, "accumulate", accumulate))
+
+
+def embedding_dense_backward(
+    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int = -1, scale_grad_by_freq: bool = False
+) -> Tensor:
+    """`torch.ops.aten.embedding_dense_backward`: the gradient of an embedding's table. -1 means no padding."""
+    return invoke(
+        "embedding_dense_backward",
+        *tensors(grad_output=grad_output, indices=indices),
+        integer("num_weights", num_weights),
+        integer("padding_idx", padding_idx),
+        exactly(bool, "scale_grad_by_freq", scale_grad_by_freq),
+    )
 
 
 def repeat(input: Tensor, *sizes: int | Sequence[int], repeats: Sequence[int] | None = None) -> Tensor:
@@ -67,104 +182,45 @@ def repeat(input: Tensor, *sizes: int | Sequence[int], repeats: Sequence[int] | 
     given: Sequence[Any] = sizes if repeats is None else repeats
     if len(sizes) == 1 and isinstance(sizes[0], Sequence):
         given = sizes[0]
-    return _call("repeat", (*_tensors(input=input), [_integer("repeats", n) for n in given]), None, gradients.repeat)
+    return invoke("repeat", *tensors(input=input), [integer("repeats", n) for n in given])
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """`torch.cat`."""
-    return _call("cat", (_tensor_list(tensors), _integer("dim", dim)), out, gradients.cat)
+    return invoke("cat", tensor_list("tensors", tensors), integer("dim", dim), out=out)
 
 
 def vstack(tensors: Sequence[Tensor], *, out: Tensor | None = None) -> Tensor:
     """`torch.vstack`."""
-    if not (rows := _tensor_list(tensors)):
+    if not (rows := tensor_list("tensors", tensors)):
         raise RuntimeError("vstack expects a non-empty list of tensors")
     return cat([row if row.dim() >= 2 else row.reshape(1, row.numel()) for row in rows], out=out)
 
 
-TORCH_TWINS: dict[Callable[..., Any], Callable[..., Any]] = {
-    gather: torch.gather,
-    gather_backward: lambda grad, self, dim, index, sparse_grad=False: torch.ops.aten.gather_backward(
-        grad, self, dim, index, sparse_grad
-    ),
-    index_select: torch.index_select,
-    index_add: torch.index_add,
-    index_add_: Tensor.index_add_,
-    scatter_add: torch.scatter_add,
-    scatter_add_: Tensor.scatter_add_,
-    repeat: Tensor.repeat,
-    cat: torch.cat,
-    vstack: torch.vstack,
-}
+def _indexed(input: Tensor, dim: int, index: Tensor, **others: Tensor) -> tuple[Any, ...]:
+    return *tensors(input=input), integer("dim", dim), *tensors(index=index, **others)
 
 
-def require_plain(args: Sequence[Any], out: Tensor | None) -> None:
-    """The dispatcher keeps other kinds of tensor from the overrides; a direct call has to look."""
-    for tensor in (*split_arguments(args)[0], *([] if out is None else [out])):
-        if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
-            raise Unsupported("direct calls do not run under torch.func; call PyTorch's operator inside restride.use()")
-        wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-            raise Unsupported("direct calls take dense tensors, not sparse, quantized, nested or wrapper ones")
+def _tensor_or_number(name: str, value: Any) -> Tensor | complex:
+    return value if isinstance(value, Tensor) else number(name, value)
 
 
-@private.hidden_from_dynamo
-def _call(name: str, args: tuple[Any, ...], out: Tensor | None, rule: gradients.Rule, in_place: bool = False) -> Tensor:
-    private.leave_graph()
-    if out is not None:
-        _tensors(out=out)
-    require_plain(args, out)
-    if out is not None and (out.is_conj() or out.is_neg()):
-        resolved = _resolved(out)
-        return out.copy_(_call(name, (resolved, *args[1:]) if in_place else args, resolved, rule, in_place))
-    args = tuple(map(_resolved, args))
-    tensors, _ = split_arguments(args)
-    try:
-        if out is not None and not in_place and gradients.is_tracked((out, *tensors)):
-            raise Invalid("out= is not differentiable")
-        call = Call.fitting(OPERATORS[name], args, out)
-    except Invalid:
-        pass
-    else:
-        return gradients.run(call, rule, args, out, in_place)
-    # PyTorch raises its own error.
-    options = {"alpha": args[-1]} if name == "index_add" else {}
-    options |= {} if out is None or in_place else {"out": out}
-    function = getattr(Tensor, f"{name}_") if in_place else getattr(torch, name, None) or getattr(Tensor, name)
-    return cast(Tensor, function(*(args[:-1] if name == "index_add" else args), **options))
+def _reduce(name: str, args: tuple[Any, ...], reduce: str, include_self: bool, out: Tensor | None = None) -> Tensor:
+    rule, included = rule_for(exactly(str, "reduce", reduce)), exactly(bool, "include_self", include_self)
+    return invoke(name, *args, reduce, include_self=included, out=out, rule=rule)
 
 
-def _resolved(argument: Any) -> Any:
-    """Lazy conjugates, negations and zeros made real, as the dispatcher does before any kernel."""
-    if isinstance(argument, Tensor):
-        lazy = argument.is_conj() or argument.is_neg() or private.is_lazy_zero(argument)
-        return argument.clone() if lazy else argument
-    return list(map(_resolved, argument)) if isinstance(argument, list) else argument
+def _scatter(
+    name: str, args: tuple[Any, ...], src: Any, value: Any, reduce: str | None, out: Tensor | None = None
+) -> Tensor:
+    if (src is None) == (value is None):
+        raise TypeError(f"{name}() takes either src or value")
+    source = number("value", value) if src is None else _tensor_or_number("src", src)
+    if reduce is None:
+        return invoke(name, *args, source, out=out)
+    return invoke(name, *args, source, reduce=exactly(str, "reduce", reduce), out=out, rule=gradients.UNDEFINED)
 
 
-def _tensors(**named: Tensor) -> tuple[Tensor, ...]:
-    for name, value in named.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"argument {name!r} must be a Tensor, not {type(value).__name__}")
-    return tuple(named.values())
-
-
-def _tensor_list(tensors: Sequence[Tensor]) -> list[Tensor]:
-    if not isinstance(tensors, (list, tuple)) or not all(isinstance(tensor, Tensor) for tensor in tensors):
-        raise TypeError("argument 'tensors' must be a list or tuple of Tensors")
-    return list(tensors)
-
-
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"argument {name!r} must be an int, not {type(value).__name__}")
-    return as_int(value)
-
-
-def _number(alpha: Any) -> complex:
-    # As in torch, a NumPy scalar or a 0-d tensor will do, unless it wants a gradient.
-    boxed = getattr(alpha, "shape", None) == () and not getattr(alpha, "requires_grad", False)
-    value = alpha.item() if boxed else alpha
-    if not isinstance(value, (int, float, complex)):
-        raise TypeError(f"argument 'alpha' must be a number, not {type(alpha).__name__}")
-    return value
+def _index_put(name: str, input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    listed, accumulates = tensor_list("indices", indices, gaps=True), exactly(bool, "accumulate", accumulate)
+    return invoke(name, *tensors(input=input), listed, *tensors(values=values), accumulates)

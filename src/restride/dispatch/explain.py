@@ -1,5 +1,6 @@
 """`explain`: what the engine would do with a call."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.dispatch import direct, overrides
-from restride.dispatch.call import lower, split_arguments
+from restride.dispatch.arguments import engine_arguments, require_plain, split_arguments
+from restride.dispatch.call import lower
+from restride.dispatch.invoke import twin
 from restride.errors import Invalid, Unsupported
 from restride.kernels.emitter import bind
 from restride.ops import OPERATORS, Operator
@@ -27,9 +30,23 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     zeros, and leave `out=` and in-place operands as they are. Meta tensors are enough.
     """
     with _Explainer() as explainer:
-        direct.TORCH_TWINS.get(function, function)(*args, **kwargs)
+        _through_pytorch(function)(*args, **kwargs)
     name = getattr(function, "__name__", "the function")
     return "\n".join(explainer.lines) or f"{name} reaches none of restride's operators: {', '.join(OPERATORS)}"
+
+
+def _through_pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A direct call does not pass the dispatcher, where the explainer waits. PyTorch's twin of it does."""
+    if getattr(function, "__module__", None) != direct.__name__:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        if function in (direct.gather_backward, direct.embedding_dense_backward):  # ATen has no defaults for these
+            bound.apply_defaults()
+        return twin(function.__name__)(*bound.args, **bound.kwargs)
+
+    return call
 
 
 class _Explainer(private.TorchDispatchMode):
@@ -45,9 +62,9 @@ class _Explainer(private.TorchDispatchMode):
                 return func(*args, **kwargs)
             with self:
                 return composite(*args, **kwargs)
-        arguments, out = overrides.engine_arguments(overload, args, kwargs)
         try:
-            direct.require_plain(arguments, out)
+            require_plain((*args, *kwargs.values()))
+            arguments, out = engine_arguments(operator, overload, args, kwargs)
             lowering = lower(operator, arguments, out)
         except (Invalid, Unsupported) as refusal:
             self.lines.append(f"{operator.name}: pytorch ({refusal})")
@@ -58,7 +75,7 @@ class _Explainer(private.TorchDispatchMode):
         least = sum(transfer.least_bytes() for transfer in lowering.transfers if 0 not in transfer.shape)
         self.lines += [
             f"{operator.name}: {plan.schedule}",
-            f"  back end     {backend.name}{_routing_note(operator, arguments, backend, device)}",
+            f"  back end     {backend.name}{_routing_note(operator, args, kwargs, backend, device)}",
             f"  bytes        {least:,} to move, {plan.scratch_bytes:,} of scratch",
         ]
         for number, step in enumerate(plan.steps, 1):
@@ -67,14 +84,15 @@ class _Explainer(private.TorchDispatchMode):
         return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_() if out is None else out
 
 
-def _routing_note(operator: Operator, args: tuple[Any, ...], backend: Backend, device: torch.device) -> str:
+def _routing_note(operator: Operator, args: Any, kwargs: Any, backend: Backend, device: torch.device) -> str:
     if detect.for_device(device) is None:
         return f" (planned only: no back end runs on {device.type} here)"
     default = overrides.Routing(backend, frozenset(OPERATORS), backend.min_bytes, backend.min_bytes_per_input)
     routing = overrides.active() or default
     if operator.name not in routing.operators:
         return " (excluded: the drop-in leaves this call to PyTorch)"
-    return " (below min_bytes: the drop-in leaves this call to PyTorch)" if routing.is_small(operator, args) else ""
+    small = routing.is_small(operator, args, kwargs)
+    return " (below min_bytes: the drop-in leaves this call to PyTorch)" if small else ""
 
 
 def _describe(step: Launch | Sort, backend: Backend) -> Iterator[str]:
@@ -82,9 +100,10 @@ def _describe(step: Launch | Sort, backend: Backend) -> Iterator[str]:
         yield f"  torch.sort of {step.length:,} {step.keys.dtype.name} keys"
         return
     transfer, tiling, bound = step.transfer, step.tiling, bind(step, backend.max_programs)
-    special = "" if transfer.axis is None else f", {'indexed' if transfer.index else 'joined'} on axis {transfer.axis}"
+    role = "joined" if transfer.spans else "indexed"
+    special = "" if transfer.axis is None else f", {role} on axis {transfer.axis}"
     yield f"  merged axes  {transfer.shape}{special}"
-    views = {"target": (transfer.target,), "source": transfer.sources, "index": (transfer.index,)}
+    views = {"target": (transfer.target,), "source": transfer.sources, "index": [i.view for i in transfer.indices]}
     for name, group in views.items():
         if group and (view := group[0]):
             others = f", and {len(group) - 1:,} more" if len(group) > 1 else ""

@@ -1,14 +1,12 @@
-"""Autograd for direct calls. Every operator is linear, and its gradient is another of them."""
+"""The derivatives of direct calls, written in direct calls so that they can be differentiated again."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 import restride
-from restride.dispatch.call import Call, split_arguments
 
 
 class Input(NamedTuple):
@@ -19,43 +17,90 @@ class Input(NamedTuple):
     wanted: bool
 
 
-# Takes the result's gradient and the call's arguments, with an `Input` for each tensor but the index.
-# Returns a gradient per tensor.
-Rule = Callable[..., Sequence[Tensor | None]]
+Gradients = Sequence[Tensor | None]
 
 
-def gather(grad: Tensor, source: Input, dim: int, index: Tensor, sparse: bool = False) -> Sequence[Tensor | None]:
-    return restride.gather_backward(grad, _zeros(grad, source), dim, index, sparse), None
+class Rule(NamedTuple):
+    """`backward` takes the result's gradient and the call's arguments, and returns one for each tensor but an index.
+
+    Most operators are linear. They are their own forward derivative, and only their index is saved: the other
+    tensors come as `Input`s. One that is not has a `forward` rule, and both its rules get the result first.
+    """
+
+    backward: Callable[..., Gradients]
+    index_position: int | None = 2
+    forward: Callable[..., Tensor] | None = None
+    constant: int | None = None  # an argument that may be a number, whose derivative is 0
 
 
-def gather_sparse(grad: Tensor, source: Input, dim: int, index: Tensor) -> Sequence[Tensor | None]:
-    return gather(grad, source, dim, index, sparse=True)
+def gather(grad: Tensor, source: Input, dim: int, index: Tensor, sparse: bool = False) -> Gradients:
+    return (restride.gather_backward(grad, zeros(grad, source.shape), dim, index, sparse),)
 
 
-def index_select(grad: Tensor, source: Input, dim: int, index: Tensor) -> Sequence[Tensor | None]:
-    return restride.index_add(_zeros(grad, source), dim, index, grad), None
+def index_select(grad: Tensor, source: Input, dim: int, index: Tensor) -> Gradients:
+    return (restride.index_add(zeros(grad, source.shape), dim, index, grad),)
 
 
-def index_add(
-    grad: Tensor, base: Input, dim: int, index: Tensor, source: Input, alpha: complex
-) -> Sequence[Tensor | None]:
+def index_add(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input, alpha: complex) -> Gradients:
     if not source.wanted:
-        return grad, None, None
+        return grad, None
     rows = restride.index_select(grad, dim, index)
-    return grad, None, rows if alpha == 1 else rows * alpha.conjugate()
+    return grad, rows if alpha == 1 else rows * alpha.conjugate()
 
 
-def scatter_add(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input) -> Sequence[Tensor | None]:
-    return grad, None, restride.gather(grad, dim, index) if source.wanted else None
+def index_copy(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input) -> Gradients:
+    kept = restride.index_fill(grad, dim, index, 0) if base.wanted else None
+    return kept, restride.index_select(grad, dim, index).reshape(source.shape) if source.wanted else None
 
 
-def repeat(grad: Tensor, source: Input, repeats: Sequence[int]) -> Sequence[Tensor | None]:
+def index_fill(grad: Tensor, base: Input, dim: int, index: Tensor, value: Input | complex) -> Gradients:
+    kept = restride.index_fill(grad, dim, index, 0) if base.wanted else None
+    if not isinstance(value, Input) or not value.wanted:
+        return kept, None
+    line = [length if axis == dim % grad.dim() else 1 for axis, length in enumerate(grad.shape)]
+    filled = restride.index_fill_(grad.new_zeros(line, dtype=torch.bool), dim, index, True)
+    return kept, grad.where(filled, 0).sum()
+
+
+def scatter(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input | complex) -> Gradients:
+    kept = restride.scatter(grad, dim, index, 0) if base.wanted else None
+    return kept, restride.gather(grad, dim, index) if isinstance(source, Input) and source.wanted else None
+
+
+def scatter_with_reduce(*args: object) -> NoReturn:
+    raise NotImplementedError("as in PyTorch, scatter with reduce= has no derivative; scatter_reduce has")
+
+
+def scatter_add(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input) -> Gradients:
+    return grad, restride.gather(grad, dim, index) if source.wanted else None
+
+
+def index_put(grad: Tensor, base: Input, indices: list[Tensor | None], values: Input, accumulate: bool) -> Gradients:
+    kept = grad if accumulate or not base.wanted else restride.index_put(grad, indices, grad.new_zeros(()))
+    return kept, cast(Tensor, torch.ops.aten.index(grad, indices)).sum_to_size(values.shape) if values.wanted else None
+
+
+def put(grad: Tensor, base: Input, index: Tensor, source: Input, accumulate: bool) -> Gradients:
+    kept = grad if accumulate or not base.wanted else restride.put(grad, index, zeros(grad, source.shape))
+    return kept, grad.take(index) if source.wanted else None
+
+
+def embedding_backward(
+    grad: Tensor, output: Input, index: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Gradients:
+    ids = index.reshape(-1)
+    if by_frequency:
+        grad = grad / count(grad[:, :1], 0, ids[:, None]).clamp(min=1)
+    return (restride.index_select(grad, 0, ids).masked_fill((ids == padding)[:, None], 0).view(output.shape),)
+
+
+def repeat(grad: Tensor, source: Input, repeats: Sequence[int]) -> Gradients:
     lengths = (1,) * (len(repeats) - len(source.shape)) + source.shape
     copies = grad.reshape([n for pair in zip(repeats, lengths, strict=True) for n in pair])
     return (copies.sum(tuple(range(0, copies.dim(), 2))).reshape(source.shape),)
 
 
-def cat(grad: Tensor, inputs: Sequence[Input], dim: int) -> Sequence[Tensor | None]:
+def cat(grad: Tensor, inputs: Sequence[Input], dim: int) -> Gradients:
     grads, start = [], 0
     for shape, dtype, wanted in inputs:
         length = 0 if shape == (0,) else shape[dim]
@@ -65,73 +110,32 @@ def cat(grad: Tensor, inputs: Sequence[Input], dim: int) -> Sequence[Tensor | No
     return grads
 
 
-def is_tracked(tensors: Iterable[Tensor]) -> bool:
-    """Whether autograd, in either direction, has to record a call on these."""
-    recording = torch.is_grad_enabled()
-    return any(
-        (recording and tensor.requires_grad) or forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    )
-
-
-def run(call: Call, rule: Rule, args: Sequence[Any], out: Tensor | None, in_place: bool) -> Tensor:
-    """Run a direct call, and do for autograd what the dispatcher would have."""
-    tensors, _ = split_arguments(args)
-    if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
-    if not is_tracked(tensors):
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-        return call.run()
-    result = cast(Tensor, _Linear.apply(*tensors, (call, rule, args, in_place)))
-    return call.run() if in_place else result
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, (call, ctx.rule, args, ctx.in_place) = inputs
-        # Only the index is kept: the other tensors' memory may be freed before the backward pass.
-        indices = [arg for arg in args[2:3] if isinstance(arg, Tensor)]
-        described = (Input(t.shape, t.dtype, wanted) for t, wanted in zip(tensors, ctx.needs_input_grad, strict=False))
-        ctx.name, ctx.args = call.name, _with_tensors(args, described)
-        ctx.save_for_backward(*indices)
-        ctx.save_for_forward(*indices)
-        if not ctx.in_place:
-            return cast(Tensor, call.run())
-        # Autograd objects to a leaf only once this returns, so the write comes after.
-        ctx.mark_dirty(tensors[0])
-        return cast(Tensor, tensors[0])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return (*ctx.rule(grads[0], *_with_index(ctx.args, ctx.saved_tensors)), None)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        """A linear operator is its own derivative."""
-        device = next(tangent for tangent in tangents if tangent is not None).device
-        inputs = ctx.args[0] if isinstance(ctx.args[0], list) else [arg for arg in ctx.args if isinstance(arg, Input)]
-        filled = (
-            torch.zeros((), dtype=given.dtype, device=device).expand(given.shape) if tangent is None else tangent
-            for given, tangent in zip(inputs, tangents, strict=False)
-        )
-        args = _with_index(_with_tensors(ctx.args, filled), ctx.saved_tensors)
-        options = {"alpha": args.pop()} if ctx.name == "index_add" else {}
-        return cast(Tensor, getattr(restride, ctx.name + "_" * ctx.in_place)(*args, **options))
-
-
-def _with_tensors(args: Sequence[Any], tensors: Iterable[Any]) -> list[Any]:
-    """The arguments, with these in place of their tensors."""
-    if isinstance(args[0], list):
-        return [list(tensors), *args[1:]]
-    remaining = iter(tensors)
-    return [next(remaining) if isinstance(arg, (Tensor, Input)) else arg for arg in args]
-
-
-def _with_index(args: Sequence[Any], saved: Sequence[Tensor]) -> list[Any]:
-    return [*args[:2], *saved, *args[2 + len(saved) :]]
-
-
-def _zeros(grad: Tensor, like: Input) -> Tensor:
+def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Zeros that take no memory: a sum reads them as its base, and writes each element once."""
-    return grad.new_zeros(()).expand(like.shape)
+    return like.new_zeros(()).expand(shape)
+
+
+def count(target: Tensor, dim: int, index: Tensor) -> Tensor:
+    """How often a scatter's index names each element. An axis that it is expanded over is counted once."""
+    shape = list(target.shape)
+    for axis, (length, stride) in enumerate(zip(shape, index.stride(), strict=False)):
+        if not stride and axis != dim % len(shape) and 1 < length == index.shape[axis]:
+            shape[axis], index = 1, index.narrow(axis, 0, 1)
+    return restride.scatter_(index.new_zeros(shape), dim, index, 1, reduce="add")
+
+
+UNDEFINED = Rule(scatter_with_reduce, forward=scatter_with_reduce)
+RULES = {
+    "gather": Rule(gather),
+    "index_select": Rule(index_select),
+    "index_add": Rule(index_add),
+    "index_copy": Rule(index_copy),
+    "index_fill": Rule(index_fill, constant=3),
+    "scatter": Rule(scatter, constant=3),
+    "scatter_add": Rule(scatter_add),
+    "index_put": Rule(index_put, index_position=1),
+    "put": Rule(put, index_position=1),
+    "embedding_dense_backward": Rule(embedding_backward, index_position=1),
+    "repeat": Rule(repeat, index_position=None),
+    "cat": Rule(cat, index_position=None),
+}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from restride.backends.profile import Backend
+from restride.dispatch.arguments import engine_arguments
 from restride.dispatch.call import Call, logger
 from restride.errors import Invalid, Unsupported
 from restride.ops import OPERATORS, Operator
@@ -23,8 +24,8 @@ class Routing(NamedTuple):
     min_bytes: int
     min_bytes_per_input: int
 
-    def is_small(self, operator: Operator, args: tuple[Any, ...]) -> bool:
-        size = operator.size(*args)
+    def is_small(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        size = operator.size(*args, kwargs["reduce"]) if "reduce" in kwargs else operator.size(*args)
         # Looking at an input in Python takes as long as moving a good many bytes.
         return size < self.min_bytes or (type(args[0]) is list and size < self.min_bytes_per_input * len(args[0]))
 
@@ -58,19 +59,13 @@ def install(routing: Routing | None) -> None:
                     _library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
 
 
-def engine_arguments(overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
-    """An ATen call as the operator's arguments and the tensor that it writes, if any."""
-    out = args[0] if overload[-1] == "_" else kwargs.get("out")
-    return (*args, kwargs["alpha"]) if "alpha" in kwargs else args, out
-
-
 def _override(operator: Operator, overload: str, routing: Routing) -> Callable[..., Tensor]:
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         reason = "below min_bytes"
-        if not routing.is_small(operator, args):
+        if not routing.is_small(operator, args, kwargs):
             try:
-                call = Call.fitting(operator, *engine_arguments(overload, args, kwargs))
+                call = Call.fitting(operator, *engine_arguments(operator, overload, args, kwargs))
             except (Invalid, Unsupported) as refusal:
                 reason = str(refusal)
             else:

@@ -1,9 +1,11 @@
 """Rewrites that keep a transfer's meaning and leave it with fewer axes and wider elements."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
-from restride.ir.transfer import VECTOR_BYTES, Span, Transfer, View, power_dividing, word
+from restride.ir.dtypes import word
+from restride.ir.transfer import VECTOR_BYTES, Span, Transfer, View, power_dividing
 
 WIDEST_WORD = 8  # Triton's largest integer
 
@@ -11,17 +13,23 @@ WIDEST_WORD = 8  # Triton's largest integer
 def simplify(transfer: Transfer) -> Transfer:
     """Drop, sort and merge axes. A pure move also loses its type, and travels in the widest words."""
     transfer = _merge(_sort(transfer))
-    if transfer.is_sum or any(view.dtype != transfer.target.dtype for view in transfer.sources):
+    if transfer.is_arithmetic or any(view.dtype != transfer.target.dtype for view in transfer.sources):
         return transfer
-    factor = min(lanes(transfer), WIDEST_WORD // transfer.target.dtype.size)
+    read = (*transfer.sources, transfer.base) if transfer.base else transfer.sources
+    factor = 1 if transfer.scalar else min(_lanes(transfer, read), WIDEST_WORD // transfer.target.dtype.size)
     transfer = _as_words(transfer, factor)
     return _merge(_sort(transfer)) if factor > 1 else transfer
 
 
 def lanes(transfer: Transfer) -> int:
     """How many neighbours on the last axis always travel together, in one aligned access."""
-    last, data = transfer.rank - 1, (transfer.target, *transfer.sources)
-    if transfer.index and (transfer.axis == last or transfer.index.strides[last]):
+    # An update loads a broadcast source once, and is bound by its accesses to the target.
+    return _lanes(transfer, [view for view in transfer.sources if view.strides[-1] or not transfer.update])
+
+
+def _lanes(transfer: Transfer, read: Sequence[View]) -> int:
+    last, data = transfer.rank - 1, (transfer.target, *read)
+    if transfer.indices and (transfer.axis == last or transfer.index_varies(last)):
         return 1
     if any(view.strides[last] != 1 for view in data):
         return 1
@@ -60,6 +68,7 @@ def _as_words(transfer: Transfer, factor: int) -> Transfer:
         shape=(*transfer.shape[:-1], transfer.shape[-1] // factor),
         target=widen(transfer.target),
         sources=tuple(map(widen, transfer.sources)),
+        base=transfer.base and widen(transfer.base),
         spans=_shortened_spans(transfer, factor),
     )
 
@@ -70,7 +79,9 @@ def _sort(transfer: Transfer) -> Transfer:
     kept = [axis for axis, length in enumerate(transfer.shape) if length > 1 or axis == transfer.axis]
     if not kept:
         return transfer.reshaped((1,), None, lambda view: view.strided((1,)))
-    kept.sort(key=lambda axis: -(transfer.target.strides[axis] or inf))
+    # Pooled axes stay with the special axis, so that their entries keep their order.
+    strides, special = transfer.target.strides, transfer.axis or 0
+    kept.sort(key=lambda axis: -(strides[special if transfer.is_pooled(axis) else axis] or inf))
     return transfer if kept == list(range(transfer.rank)) else transfer.along(kept)
 
 
@@ -83,9 +94,9 @@ def _forget_idle_strides(transfer: Transfer) -> Transfer:
         view.strided((*view.strides[:axis], 0, *view.strides[axis + 1 :])) if shape[axis] == 1 else view
         for view, shape in transfer.extents
     )
-    index = others.pop() if transfer.index else None
+    indices = [index._replace(view=others.pop()) for index in reversed(transfer.indices)]
     base = others.pop() if transfer.base else None
-    return replace(transfer, target=target, sources=tuple(others), base=base, index=index)
+    return replace(transfer, target=target, sources=tuple(others), base=base, indices=tuple(reversed(indices)))
 
 
 def _merge(transfer: Transfer) -> Transfer:
@@ -98,10 +109,11 @@ def _merge(transfer: Transfer) -> Transfer:
 def _mergeable(transfer: Transfer, outer: int) -> bool:
     """Whether `outer` and the next axis walk every view as one axis would."""
     inner = outer + 1
-    # A joined axis can absorb the axes inside it: its spans only grow.
-    if transfer.axis == inner or (transfer.axis == outer and transfer.index):
-        return False
-    return all(
+    if transfer.is_pooled(outer):
+        allowed = transfer.is_pooled(inner) or transfer.axis == inner
+    else:  # a joined axis can absorb the axes inside it: its spans only grow
+        allowed = transfer.axis != inner and not (transfer.axis == outer and transfer.indices)
+    return allowed and all(
         shape[outer] == 1 or view.strides[outer] == view.strides[inner] * shape[inner]
         for view, shape in transfer.extents
     )

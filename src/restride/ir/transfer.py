@@ -7,32 +7,14 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
+from restride.ir.dtypes import DType
+from restride.ir.reduction import WRITE, Update
+
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment worth knowing
 
 # A view's slot says which buffer it lies in. A call's tensors count from 1.
 RESULT, SCRATCH, TABLE = 0, -1, -2
-
-
-class DType(NamedTuple):
-    """An element type, by torch's name. Complex numbers arrive as pairs of reals."""
-
-    name: str
-    size: int
-
-
-def word(size: int) -> DType:
-    """The integer type that carries `size` bytes."""
-    return DType(f"int{8 * size}", size)
-
-
-INT32, INT64, FLOAT32 = word(4), word(8), DType("float32", 4)
-
-
-def accumulator(dtype: DType) -> DType:
-    """The type in which sums of `dtype` are formed."""
-    if dtype.size >= 4:
-        return dtype
-    return FLOAT32 if "float" in dtype.name else INT32
+ZEROS = -3  # no buffer: a base that is known to be zero
 
 
 class View(NamedTuple):
@@ -59,6 +41,19 @@ class Span(NamedTuple):
     length: int
 
 
+class Index(NamedTuple):
+    """A tensor of ids, and where on the special axis they lead.
+
+    Ids count over `lengths` in row-major order, and each digit is worth its step. Only `put` has
+    more than one digit, and only several indices together have steps other than 1.
+    """
+
+    view: View
+    lengths: tuple[int, ...]
+    steps: tuple[int, ...] = (1,)
+    wraps: bool = False  # a negative id counts from the end
+
+
 @dataclass(frozen=True)
 class Transfer:
     """A walk over `shape` that carries one element from a source to the target at each point.
@@ -66,21 +61,22 @@ class Transfer:
     Note [The special axis]
     Every view is addressed by its strides, except along `axis`, where one of these holds:
 
-    - a lookup (`index`): the source's coordinate is the index's value, below `bound`;
-    - a sum (`index` and `alpha`): the target's coordinate is, and `alpha * source` is added there.
-      The target starts as `base`, or as itself without one;
+    - a lookup (`indices`): the source's coordinate is the sum of where they lead, below `bound`;
+    - an update (`indices` and `update`): the target's coordinate is. The target starts as `base`, or as
+      itself without one. An axis along which it has stride 0 is pooled: it only brings more entries;
     - a join (`spans`): each source fills its own span, and counts from that span's start.
 
-    With no source at all the target is zeroed. Elements are converted to the target's type.
+    `scalar` multiplies the source, or stands in for it if there is none; in a move or a write it is then
+    the element's bits. Elements are converted to the target's type.
     """
 
     shape: tuple[int, ...]
     target: View
     sources: tuple[View, ...]
     axis: int | None = None
-    index: View | None = None
-    bound: int = 0
-    alpha: float | None = None
+    indices: tuple[Index, ...] = ()
+    update: Update | None = None
+    scalar: float | None = None
     base: View | None = None
     spans: tuple[Span, ...] = ()
 
@@ -93,8 +89,23 @@ class Transfer:
         return self.sources[0]
 
     @property
-    def is_sum(self) -> bool:
-        return self.alpha is not None
+    def is_arithmetic(self) -> bool:
+        return self.update not in (None, WRITE)
+
+    @cached_property
+    def bound(self) -> int:
+        return 1 + sum((n - 1) * step for i in self.indices for n, step in zip(i.lengths, i.steps, strict=True))
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some coordinates below the bound belong to no id, and so must not be touched."""
+        return self.bound != prod(length for index in self.indices for length in index.lengths)
+
+    def is_pooled(self, axis: int) -> bool:
+        return self.update is not None and axis != self.axis and not self.target.strides[axis]
+
+    def index_varies(self, axis: int) -> bool:
+        return any(index.view.strides[axis] for index in self.indices)
 
     def count(self, axes: Iterable[int]) -> int:
         return prod(self.shape[axis] for axis in axes)
@@ -105,13 +116,19 @@ class Transfer:
         return shape if axis is None else (*shape[:axis], length, *shape[axis + 1 :])
 
     @cached_property
+    def target_shape(self) -> tuple[int, ...]:
+        if self.update is None:
+            return self.shape
+        return tuple(1 if self.is_pooled(axis) else n for axis, n in enumerate(self.shape_with(self.bound)))
+
+    @cached_property
     def extents(self) -> list[tuple[View, tuple[int, ...]]]:
-        """Each view with the shape that it can touch: target, sources, base, index."""
-        indexed = self.shape_with(self.bound) if self.index else self.shape
-        written, read = (indexed, self.shape) if self.is_sum else (self.shape, indexed)
+        """Each view with the shape that it can touch: target, sources, base, indices."""
+        read = self.shape_with(self.bound) if self.indices and not self.update else self.shape
         shapes = [self.shape_with(span.length) for span in self.spans] or [read] * len(self.sources)
-        views = [(self.target, written), *zip(self.sources, shapes, strict=True)]
-        return views + [(view, shape) for view, shape in ((self.base, written), (self.index, self.shape)) if view]
+        views = [(self.target, self.target_shape), *zip(self.sources, shapes, strict=True)]
+        views += [(self.base, self.target_shape)] if self.base else []
+        return views + [(index.view, self.shape) for index in self.indices]
 
     def reach(self) -> int:
         """The largest offset, in elements, that any view is asked for."""
@@ -137,7 +154,7 @@ class Transfer:
             axis=axis,
             target=change(self.target),
             sources=tuple(map(change, self.sources)),
-            index=self.index and change(self.index),
+            indices=tuple(index._replace(view=change(index.view)) for index in self.indices),
             base=self.base and change(self.base),
         )
 

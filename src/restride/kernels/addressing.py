@@ -18,8 +18,11 @@ class Addressing:
         self._views = dict(structure.views)
         self._outer = structure.tiling.outer(structure.rank)
 
-    def walk(self, tile: str = "tile", split_rows: bool = True) -> str:
-        """Lines that turn a tile's number into its rows, its columns and their masks."""
+    def walk(self, tile: str = "tile", split_rows: bool = True, scattered: bool = False) -> str:
+        """Lines that turn a tile's number into its rows, its columns and their masks.
+
+        `scattered` stores take a row to a thread. Loads in vectors would then have to be shuffled to match.
+        """
         structure, tiling = self._structure, self._tiling
         parts = ["row_tile"] if structure.one_column_tile else ["column_tile", "row_tile"]
         parts = [*(reversed(parts) if tiling.slabs else parts), *(["outer"] if self._outer else [])]
@@ -27,6 +30,8 @@ class Addressing:
         lines += self._split("outer", self._outer)
         row_tile = tile if len(parts) == 1 else "row_tile"
         lines.append(f"row = {row_tile} * {tiling.height} + tl.arange(0, {tiling.height})[:, None]")
+        if scattered:
+            lines.append("row = tl.max_contiguous(row, [1, 1])")
         if split_rows:
             lines += self._split("row", tiling.rows)
         if tiling.columns:
@@ -39,19 +44,36 @@ class Addressing:
             lines.append("column_inside = column < column_count")
         return "\n".join(lines)
 
-    def split(self, counter: str, owners: bool = False) -> str:
-        """Lines that split another counter over the row axes. Owners count the special axis to its bound."""
-        return "\n".join(self._split(counter, self._tiling.rows, owners))
+    def split(self, counter: str, owners: bool = False, columns: bool = False) -> str:
+        """Lines that split another counter over the row axes, or the columns'.
 
-    def coordinate(self, axis: int, row: str = "row") -> str:
-        groups = ((row, self._tiling.rows), ("column", self._tiling.columns), ("outer", self._outer))
+        Owners count the special axis to its bound, and pooled axes not at all.
+        """
+        axes, special = self._tiling.columns if columns else self._tiling.rows, self._structure.axis
+        if not owners:
+            return "\n".join(self._split(counter, axes))
+        counted = [axis for axis in reversed(axes) if axis == special or self._views["target"].strides[axis] != 0]
+        if len(counted) == 1 < len(axes):
+            return f"{counter}{special} = {counter}"
+        return "\n".join(
+            _peel(counter, [(f"{counter}{a}", "bound" if a == special else f"length{a}") for a in counted])
+        )
+
+    def coordinate(self, axis: int, row: str = "row", column: str = "column") -> str:
+        groups = ((row, self._tiling.rows), (column, self._tiling.columns), ("outer", self._outer))
         counter, axes = next(group for group in groups if axis in group[1])
         return counter if len(axes) == 1 else f"{counter}{axis}"
 
-    def offset(self, view: str, at: str | None = None, row: str = "row", scalar: bool = False) -> str:
-        """A view's offset at each point of the tile. `at` replaces the coordinate on the special axis."""
+    def offset(
+        self, view: str, at: str | None = None, row: str = "row", column: str | None = "column", scalar: bool = False
+    ) -> str:
+        """A view's offset at each point of the tile, or with no `column` at the start of each row.
+
+        `row` and `column` name other counters, and `at` replaces the coordinate on the special axis.
+        """
         access, rows = self._views[view], self._tiling.rows
-        coordinates = {axis: self.coordinate(axis, row) for axis in range(self._structure.rank)}
+        axes = [axis for axis in range(self._structure.rank) if column or axis not in self._tiling.columns]
+        coordinates = {axis: self.coordinate(axis, row, column or "") for axis in axes}
         if at is not None and self._structure.axis is not None:
             coordinates[self._structure.axis] = at
         elif access.linear and row != "owner":  # owners are numbered by the bound, not by the walk's lengths
@@ -76,11 +98,30 @@ class Addressing:
             return "row_inside"
         return self.inside() if rows else "None" if self._structure.whole_columns else "column_inside"
 
-    def load_ids(self, dtype: str) -> str:
-        mask = self.mask("index")
-        return (
-            f"load_index(index + {self.offset('index')}, {'column >= 0' if mask == 'None' else mask}, bound, {dtype})"
-        )
+    def load_ids(
+        self,
+        name: str = "ids",
+        dtype: str | None = None,
+        mask: str | None = None,
+        checked: bool = True,
+        at: str | None = None,
+        row: str = "row",
+    ) -> str:
+        """Lines that set `name` to the coordinate that the indices lead to, and `name_valid` to whether they do."""
+        dtype = dtype or ("tl.int64" if self._structure.wide_offsets else "tl.int32")
+        lines, terms, valid = [], [], []
+        for view, digits, wraps in self._structure.indices:
+            own, bound = (f"{name}_{view}", f"{view}_bound") if digits else (name, "bound")
+            inside = mask or self.mask(view).replace("None", "column >= 0")
+            flags = ", wraps=True" * wraps + ", checked=False" * (not checked)
+            pointers = f"{view} + {self.offset(view, at, row)}"
+            lines.append(f"{own}, {own}_valid = load_index({pointers}, {inside}, {bound}, {dtype}{flags})")
+            lines += _peel(own, [(f"{own}_{digit}", f"{view}_length{digit}") for digit in reversed(range(digits))])
+            terms += [f"{own}{f'_{digit}' * (digits > 1)} * {view}_step{digit}" for digit in range(digits)]
+            valid.append(f"{own}_valid")
+        if terms:
+            lines.append(f"{name}, {name}_valid = {' + '.join(terms)}, {' & '.join(valid)}")
+        return "\n".join(lines)
 
     def as_target(self, values: str, dtype: str) -> str:
         """`values`, of type `dtype`, as the target stores them."""
@@ -89,10 +130,8 @@ class Addressing:
             return values
         return f"({values} != 0).to(tl.uint8)" if target == "bool" else f"convert({values}, tl.{target})"
 
-    def _split(self, counter: str, axes: tuple[int, ...], owners: bool = False) -> list[str]:
-        special = self._structure.axis if owners else None
-        parts = [(f"{counter}{axis}", "bound" if axis == special else f"length{axis}") for axis in reversed(axes)]
-        return _peel(counter, parts)
+    def _split(self, counter: str, axes: tuple[int, ...]) -> list[str]:
+        return _peel(counter, [(f"{counter}{axis}", f"length{axis}") for axis in reversed(axes)])
 
 
 def _peel(counter: str, parts: list[tuple[str, str]]) -> list[str]:

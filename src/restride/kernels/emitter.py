@@ -11,6 +11,7 @@ import jinja2
 
 from restride.ir.transfer import View
 from restride.kernels.addressing import Addressing, triton_type
+from restride.kernels.reducing import Reducing
 from restride.kernels.structure import Arguments, Number, Structure
 from restride.planner.plan import Launch
 
@@ -62,13 +63,16 @@ def emit(structure: Structure) -> Kernel:
         "offset_type": _integer_type(structure.wide_offsets),
     }
     template = _templates().get_template(f"{structure.template}.jinja")
-    body = _tidy(template.render(context, a=Addressing(structure)))
+    addressing = Addressing(structure)
+    reducing = structure.update and Reducing(structure, addressing)
+    body = _tidy(template.render(context, a=addressing, r=reducing))
     if structure.peeled:
-        full = _tidy(template.render(context, a=Addressing(structure, full_tile=True)))
+        full = _tidy(template.render(context, a=Addressing(structure, full_tile=True), r=reducing))
         body = f"if tile + 1 < tile_count:\n{indent(full, '    ')}\nelse:\n{indent(body, '    ')}"
-    mentioned = set(re.findall(r"\w+", re.sub(r"#.*", "", body)))
+    scan_step = reducing.combine("left", "right") if reducing and "within_runs" in body else ""
+    mentioned = set(re.findall(r"\w+", re.sub(r"#.*", "", f"{scan_step} {body}")))
     mentioned |= {"tile_count"} if structure.loops else set()
-    mentioned |= {"alpha_bits"} if "alpha" in mentioned else set()
+    mentioned |= {"scalar_bits"} if "scalar" in mentioned else set()
     buffers = ("target", "table") if structure.per_piece else views  # a table holds its sources' addresses
     pointers = [name for name in buffers if name in mentioned]
     scalars = {
@@ -78,7 +82,9 @@ def emit(structure: Structure) -> Kernel:
     name = f"restride_{structure.schedule}_rank{structure.rank}"
     helpers = [helper for helper in _helpers() if helper in mentioned]
     frame = _templates().get_template("kernel.jinja")
-    source = frame.render(context, name=name, body=body, pointers=pointers, scalars=scalars, helpers=helpers)
+    source = frame.render(
+        context, name=name, body=body, pointers=pointers, scalars=scalars, helpers=helpers, scan_step=scan_step
+    )
     return Kernel(name, source, tuple(pointers), tuple(scalars))
 
 

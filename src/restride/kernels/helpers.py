@@ -1,4 +1,4 @@
-"""What generated kernels share: dividing, checking, converting, adding and searching."""
+"""What generated kernels share: dividing, checking, converting, combining and searching."""
 
 import triton
 import triton.language as tl
@@ -23,12 +23,23 @@ def divide(counter: tl.tensor, length: tl.tensor, magic: tl.tensor, shift: tl.te
 
 @triton.jit
 def load_index(
-    pointers: tl.tensor, mask: tl.tensor, bound: tl.tensor, dtype: tl.constexpr
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    bound: tl.tensor,
+    dtype: tl.constexpr,
+    wraps: tl.constexpr = False,
+    checked: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The ids, and which are in range. A bad one fails the assert, and reads as 0 so that it cannot stray."""
-    ids = tl.load(pointers, mask=mask, other=0)
-    valid = ids.to(tl.int64).to(tl.uint64) < bound.to(tl.uint64)  # a negative id is a huge unsigned one
-    tl.device_assert(valid, "restride: index out of range")
+    """The ids, and which are in range. A bad one reads as 0, so that it cannot stray, and fails the assert.
+
+    An assert is a branch that later loads wait behind, so a second look at the same ids is not `checked`.
+    """
+    ids = tl.load(pointers, mask=mask, other=0).to(tl.int64)
+    if wraps:
+        ids += tl.where(ids < 0, bound, 0)
+    valid = ids.to(tl.uint64) < bound.to(tl.uint64)  # a negative id is a huge unsigned one
+    if checked:
+        tl.device_assert(valid, "restride: index out of range")
     return tl.where(valid, ids.to(dtype), 0), valid
 
 
@@ -58,17 +69,57 @@ def convert(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_terms(total: tl.tensor, pointers: tl.tensor, mask: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    """Add `alpha` times the terms. Masked lanes keep their bits, even if `alpha` is not finite."""
-    return tl.where(mask, total + convert(tl.load(pointers, mask=mask), total.dtype) * alpha, total)
+def multiply(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left * right
 
 
 @triton.jit
-def add_within_runs(
-    left: tl.tensor, left_restarts: tl.tensor, right: tl.tensor, right_restarts: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Combines two stretches in a scan that starts afresh at each run."""
-    return tl.where(right_restarts != 0, right, left + right), left_restarts | right_restarts
+def larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.minimum(left, right, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def average(total: tl.tensor, count: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A count of 0 leaves the total as it is. Integers follow PyTorch: both wrap to `dtype`, and it floors."""
+    total, count = tl.broadcast(total, count)
+    if total.dtype == tl.float32:
+        result = tl.div_rn(total, tl.maximum(count, 1).to(tl.float32))
+    elif total.dtype == tl.float64:
+        result = total / tl.maximum(count, 1).to(tl.float64)
+    else:
+        dividend, divisor = total.to(dtype).to(total.dtype), count.to(dtype).to(total.dtype)
+        divisor = tl.where(divisor == 0, 1, divisor)
+        quotient = dividend // divisor
+        result = quotient - ((quotient * divisor != dividend) & ((dividend < 0) != (divisor < 0))).to(total.dtype)
+    return result
+
+
+@triton.jit
+def to_ordered(values: tl.tensor, nan_is_top: tl.constexpr) -> tl.tensor:
+    """Integers that are ordered as the floats are, with every NaN at one end. Floats have no atomic maximum."""
+    if values.dtype == tl.float64:
+        floats, bits, top = values, values.to(tl.int64, bitcast=True), tl.cast(2**63 - 1, tl.int64)
+    else:
+        floats = convert(values, tl.float32)
+        bits, top = floats.to(tl.int32, bitcast=True), tl.cast(2**31 - 1, tl.int32)
+    return tl.where(floats == floats, tl.where(bits < 0, bits ^ top, bits), top if nan_is_top else ~top)
+
+
+@triton.jit
+def from_ordered(ordered: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    top = tl.cast(2 ** (dtype.primitive_bitwidth - 1) - 1, ordered.dtype)
+    return tl.where(ordered < 0, ordered ^ top, ordered).to(dtype, bitcast=True)
+
+
+@triton.jit
+def lowest_bit(bits: tl.tensor) -> tl.tensor:
+    """The position of an int32's lowest set bit, read from the exponent of that bit as a float."""
+    return (((bits & (0 - bits)).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF) - 127
 
 
 @triton.jit
@@ -93,3 +144,20 @@ def count_below(ascending: tl.tensor, length: tl.tensor, first_step: tl.tensor, 
         count = tl.where(fits & (tl.load(ascending + (probe - 1), mask=fits, other=0) < value), probe, count)
         step = step // 2
     return count
+
+
+@triton.jit
+def find(ascending: tl.tensor, value: tl.tensor, length: tl.constexpr) -> tl.tensor:
+    """The first place that holds `value`, if any does: a binary search, unrolled over a power of two."""
+    place = tl.zeros(value.shape, tl.int32)
+    for halvings in tl.static_range(1, 16):
+        if length >> halvings:
+            place += tl.where(tl.load(ascending + (place + (length >> halvings) - 1)) < value, length >> halvings, 0)
+    return place
+
+
+@triton.jit
+def spread_point(number: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Points below `count` that follow no stride of a tensor's: multiples of the golden ratio, around a circle."""
+    turn = (number.to(tl.uint64) * 0x9E3779B9) & 0xFFFFFFFF
+    return ((turn * count.to(tl.uint64)) >> 32).to(count.dtype)

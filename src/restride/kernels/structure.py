@@ -8,10 +8,13 @@ which strides are 0 or 1, and which numbers are multiples of a vector. So a new 
 import struct
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple
 
 from restride.ir.arithmetic import ceil_div, division_constants, power_below, signed
-from restride.ir.transfer import INT64, TABLE, VECTOR_BYTES, DType, View, accumulator, dense_strides, power_dividing
+from restride.ir.dtypes import INT64, DType, accumulator
+from restride.ir.reduction import Update
+from restride.ir.transfer import TABLE, VECTOR_BYTES, ZEROS, View, dense_strides, power_dividing
 from restride.planner.plan import Launch, Tiling
 
 
@@ -30,12 +33,23 @@ class Number(NamedTuple):
     multiple: int = 1
 
 
+class Numbering(NamedTuple):
+    """What a kernel knows about an index."""
+
+    view: str
+    digits: int  # 0 if its ids are the coordinate as they are
+    wraps: bool
+
+
 class Structure(NamedTuple):
     schedule: str
     template: str
     rank: int
     axis: int | None
     tiling: Tiling
+    indices: tuple[Numbering, ...]
+    update: Update | None
+    accumulator: DType
     views: tuple[tuple[str, Access], ...]
     numbers: tuple[tuple[str, Number], ...]
     per_piece: tuple[str, ...]  # the numbers that come from the table, in the order of its columns
@@ -61,13 +75,15 @@ class Arguments:
         self._accesses: dict[str, Access] = {}
         self._numbers: dict[str, Number] = {}
         self._options = dict(launch.options)
-        self._peeled = launch.schedule in ("strided", "keys") and not launch.tiling.columns
+        self._peeled = launch.schedule in ("strided", "keys", "finish") and not launch.tiling.columns
+        self._indices: list[Numbering] = []
+        self._add_indices()
         self._add_views()
         self._add_counts()
         if launch.from_table:
             self._add_table()
-        if (alpha := launch.transfer.alpha) is not None:
-            self._add_alpha(alpha, accumulator(launch.transfer.target.dtype))
+        if (scalar := launch.transfer.scalar) is not None:
+            self._add_scalar(scalar, accumulator(launch.transfer.target.dtype))
 
     def structure(self, max_programs: int) -> Structure:
         launch = self.launch
@@ -77,6 +93,9 @@ class Arguments:
             launch.transfer.rank,
             launch.transfer.axis,
             launch.tiling,
+            tuple(self._indices),
+            launch.transfer.update and launch.transfer.update._replace(repeatable=False),
+            accumulator(launch.transfer.target.dtype),
             tuple(self._accesses.items()),
             tuple(self._numbers.items()),
             tuple(self.table),
@@ -92,8 +111,8 @@ class Arguments:
     def _add(self, name: str, value: int, wide: bool, multiple: int = 1) -> None:
         self.values[name], self._numbers[name] = value, Number(wide, multiple)
 
-    def _add_divisor(self, name: str, value: int, multiple: int = 1) -> None:
-        self._add(name, value, self.wide_counts, multiple)
+    def _add_divisor(self, name: str, value: int, multiple: int = 1, wide: bool = False) -> None:
+        self._add(name, value, wide or self.wide_counts, multiple)
         magic, shift = division_constants(value)
         self._add(f"{name}_magic", magic, False)
         self._add(f"{name}_shift", shift, False)
@@ -101,9 +120,25 @@ class Arguments:
     def _add_column(self, name: str, values: Sequence[int], wide: bool, multiple: int = 1) -> None:
         self.table[name], self._numbers[name] = values, Number(wide, multiple)
 
+    def _add_indices(self) -> None:
+        indices, wide = self.launch.transfer.indices, self.wide_offsets
+        if [index.steps for index in indices] == [(1,)]:
+            self._indices.append(Numbering("index", 0, indices[0].wraps))
+            return
+        for number, index in enumerate(indices):
+            name = f"index{number}"
+            self._indices.append(Numbering(name, len(index.lengths), index.wraps))
+            self._add(f"{name}_bound", prod(index.lengths), wide)
+            for digit, (length, step) in enumerate(zip(index.lengths, index.steps, strict=True)):
+                self._add_divisor(f"{name}_length{digit}", length, wide=wide)
+                self._add(f"{name}_step{digit}", step, wide)
+
     def _add_views(self) -> None:
         launch, transfer = self.launch, self.launch.transfer
-        views = {"target": transfer.target, "base": transfer.base, "index": transfer.index, **launch.views}
+        indices = {known.view: index.view for known, index in zip(self._indices, transfer.indices, strict=True)}
+        views = {"target": transfer.target, "base": transfer.base, **indices, **launch.views}
+        if transfer.base and transfer.base.slot == ZEROS:
+            self._options["blank"] = True
         if not launch.from_table:
             numbered = len(transfer.sources) > 1
             views |= {f"source{n}" if numbered else "source": view for n, view in enumerate(transfer.sources)}
@@ -150,9 +185,8 @@ class Arguments:
         whole_axis = [transfer.axis] if launch.template in ("staged", "scanned") else []
         for axis, length in enumerate(transfer.shape):
             self._add_divisor(f"length{axis}", length, multiple(whole_axis, length) if axis == transfer.axis else 1)
-        if transfer.index:
-            self._add_divisor("bound", transfer.bound)
-            self._add("bound", transfer.bound, self.wide_offsets, multiple(whole_axis, transfer.bound))
+        if transfer.indices:
+            self._add_divisor("bound", transfer.bound, multiple(whole_axis, transfer.bound), self.wide_offsets)
         starts = [span.start for span in transfer.spans]
         common = multiple([transfer.axis], *starts)
         if launch.from_table:
@@ -188,12 +222,11 @@ class Arguments:
         self._add("pieces", len(sources), False)
         self._add("first_step", power_below(len(sources)), False)
 
-    def _add_alpha(self, alpha: float, dtype: DType) -> None:
+    def _add_scalar(self, scalar: float, dtype: DType) -> None:
         """Passed as its bits: a Python float would arrive as fp32."""
-        if dtype.name.startswith("float"):
-            alpha = int.from_bytes(struct.pack("<d" if dtype.size == 8 else "<f", alpha), "little")
-        self._add("alpha_bits", signed(int(alpha), 8 * dtype.size), dtype.size == 8)
-        self._options["accumulator"] = f"tl.{dtype.name}"
+        if dtype.is_float:
+            scalar = int.from_bytes(struct.pack("<d" if dtype.size == 8 else "<f", scalar), "little")
+        self._add("scalar_bits", signed(int(scalar), 8 * dtype.size), dtype.size == 8)
 
 
 def _join_alignment(launch: Launch) -> int:

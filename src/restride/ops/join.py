@@ -8,10 +8,10 @@ from torch import Tensor
 
 from restride.errors import Invalid, Unsupported
 from restride.ir.transfer import Span, Transfer, View
-from restride.ops.accumulate import SUMMABLE
 from restride.ops.operand import Lowering, Operand, parts, require, result_of, wrap_axis
+from restride.ops.scalars import ARITHMETIC
 
-CONVERTIBLE = SUMMABLE | {torch.uint16, torch.uint32, torch.uint64}
+CONVERTIBLE = ARITHMETIC | {torch.uint16, torch.uint32, torch.uint64}
 
 
 def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowering:
@@ -39,7 +39,7 @@ def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowerin
         if length := piece.shape[axis]:
             groups.setdefault(parts(piece.dtype), []).append((piece.view(), Span(start, length)))
         start += length
-    transfers = [Transfer((*shape, 2), result.view(), ())] if dtype.is_complex and 1 in groups else []
+    transfers = [Transfer((*shape, 2), result.view(), (), scalar=0)] if dtype.is_complex and 1 in groups else []
     for halves, members in groups.items():
         sources, spans = zip(*members, strict=True)
         transfers.append(Transfer((*shape, halves), result.view(), sources, axis, spans=spans))

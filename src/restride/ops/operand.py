@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from restride.errors import BadIndex, Invalid
-from restride.ir.transfer import RESULT, VECTOR_BYTES, DType, Transfer, View, dense_strides
+from restride.ir.dtypes import DType
+from restride.ir.transfer import RESULT, VECTOR_BYTES, Transfer, View, dense_strides
 
 MAX_RANK = 64  # PyTorch's own limit for most operators
 
@@ -78,6 +79,14 @@ def require_something_to_index(bound: int, index: Operand, points: int) -> None:
         raise BadIndex("index out of range: the indexed axis has length 0")
 
 
+def result_like(out: Operand | None, base: Operand) -> Operand:
+    """`out`, or else a new tensor with the strides that a clone of `base` has."""
+    if out is not None:
+        return result_of(out, base.shape, base.dtype)
+    clone = torch.empty_like(torch.empty_strided(base.shape, base.strides, device="meta"))
+    return Operand(RESULT, base.shape, clone.stride(), base.dtype)
+
+
 def result_of(
     out: Operand | None, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
 ) -> Operand:
@@ -92,3 +101,8 @@ def result_of(
     # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.
     lengths = shape if order else [max(length, 1) for length in shape]
     return Operand(RESULT, shape, dense_strides(lengths, order or range(len(shape))), dtype)
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """An argument that PyTorch accepts from the CPU, on `device`. Pageable memory is read before this returns."""
+    return tensor.to(device, non_blocking=not tensor.is_pinned()) if tensor.is_cpu and device.type != "cpu" else tensor

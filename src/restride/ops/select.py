@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from restride.ir.transfer import Transfer
+from restride.ir.transfer import Index, Transfer
 from restride.ops.operand import (
     Lowering,
     Operand,
@@ -61,4 +61,5 @@ def _lookup(result: Operand, source: Operand, axis: int, index: Operand, strides
     target, bound = result.at_least_1d(), source.shape[axis]
     require_something_to_index(bound, index, target.numel)
     shape = (*target.shape, parts(source.dtype))
-    return Lowering(result, [Transfer(shape, target.view(), (source.view(),), axis, index.index_view(strides), bound)])
+    ids = Index(index.index_view(strides), (bound,))
+    return Lowering(result, [Transfer(shape, target.view(), (source.view(),), axis, (ids,))])

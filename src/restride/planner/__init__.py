@@ -7,7 +7,7 @@ from restride.ir.transfer import Transfer
 from restride.planner.joins import plan_join
 from restride.planner.moves import plan_move
 from restride.planner.plan import Plan
-from restride.planner.sums import plan_sum
+from restride.planner.updates import plan_update
 
 
 def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bool) -> Plan:
@@ -15,8 +15,8 @@ def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bo
     for transfer in transfers:
         if 0 in transfer.shape:
             continue
-        if transfer.is_sum:
-            plan_sum(plan, transfer, deterministic)
+        if transfer.update:
+            plan_update(plan, transfer, deterministic)
         elif transfer.spans:
             plan_join(plan, transfer)
         else:

@@ -1,17 +1,19 @@
-"""How every schedule of a sum sees its axes and its target.
+"""How every schedule of an update sees its axes and its target.
 
 Note [Entries, owners and features]
-A sum's entry axes are the special axis and those along which the index varies. The others are
-features: an index expanded over them is never materialised. An owner is a point of the target on
-the entry axes, and an entry's key is the number of its owner. Except for atomics, each owner is
-summed in one place and in a fixed order, so results repeat bit for bit.
+An update's entry axes are the special axis, the pooled ones, and those along which an index varies.
+The others are features: an index expanded over them is never materialised. An owner is a point of
+the target on the entry axes, and an entry's key is the number of its owner. Except for atomics and
+plain writes, each owner's entries are combined in one place and in a fixed order, so results repeat
+bit for bit. Of plain writes, the last then wins.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
 
 from restride.ir.simplify import lanes
-from restride.ir.transfer import Transfer, View
+from restride.ir.transfer import Transfer, dense_strides
 from restride.planner.moves import plan_move
 from restride.planner.plan import Plan
 
@@ -20,8 +22,14 @@ SCRATCH_PER_ENTRY = 32  # bytes; about what a sort takes
 
 
 def entry_axes(transfer: Transfer) -> tuple[int, ...]:
-    assert transfer.index is not None
-    return tuple(axis for axis, stride in enumerate(transfer.index.strides) if stride or axis == transfer.axis)
+    return tuple(
+        a for a in range(transfer.rank) if a == transfer.axis or transfer.is_pooled(a) or transfer.index_varies(a)
+    )
+
+
+def rivals(transfer: Transfer) -> int:
+    """The most entries that can have one owner."""
+    return transfer.count(axis for axis in range(transfer.rank) if axis == transfer.axis or transfer.is_pooled(axis))
 
 
 def feature_axes(transfer: Transfer) -> tuple[int, ...]:
@@ -37,17 +45,16 @@ def column_axes(transfer: Transfer) -> tuple[int, ...]:
 
 
 def owner_count(transfer: Transfer) -> int:
-    shape = transfer.shape_with(transfer.bound)
-    return prod(shape[axis] for axis in entry_axes(transfer))
+    return prod(transfer.target_shape[axis] for axis in entry_axes(transfer))
 
 
-def copy_target(plan: Plan, transfer: Transfer, target: View, source: View) -> None:
-    """Copy between two views shaped like the sum's target."""
-    plan_move(plan, Transfer(transfer.shape_with(transfer.bound), target, (source,)))
+def numbering(transfer: Transfer, axes: Iterable[int]) -> tuple[int, ...]:
+    """Strides that number the target's points on `axes`."""
+    return dense_strides(transfer.target_shape, (axis for axis in axes if not transfer.is_pooled(axis)))
 
 
 def in_place(plan: Plan, transfer: Transfer) -> Transfer:
     """Copy the base first, for a schedule that visits only the owners that the index names."""
     if transfer.base:
-        copy_target(plan, transfer, transfer.target, transfer.base)
+        plan_move(plan, Transfer(transfer.target_shape, transfer.target, (transfer.base,)))
     return replace(transfer, base=None)

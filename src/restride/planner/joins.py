@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from restride.backends.profile import Backend
+from restride.ir.dtypes import DType
 from restride.ir.simplify import simplify
-from restride.ir.transfer import DType, Span, Transfer
+from restride.ir.transfer import Span, Transfer
 from restride.planner.moves import plan_move
 from restride.planner.plan import Launch, Plan
 from restride.planner.tiles import fastest_axis, flat

@@ -6,7 +6,7 @@ from math import isqrt, prod
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import power_above, power_below
 from restride.ir.simplify import lanes, simplify
-from restride.ir.transfer import VECTOR_BYTES, Transfer
+from restride.ir.transfer import VECTOR_BYTES, ZEROS, Transfer
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.tiles import (
     LEAST_FILL,
@@ -29,6 +29,8 @@ MIN_SLAB_REUSE = 2  # slabs pay only if a source row is read again
 
 
 def plan_move(plan: Plan, transfer: Transfer) -> None:
+    if transfer.sources and transfer.source.slot == ZEROS:
+        transfer = replace(transfer, sources=(), scalar=0)
     transfer = simplify(transfer)
     for schedule in (_staged, _slabs, _rows, _repeated, _transposing):
         if launch := schedule(transfer, plan.backend):
@@ -36,7 +38,7 @@ def plan_move(plan: Plan, transfer: Transfer) -> None:
     else:
         launch = Launch("strided", "move", *flat(transfer, plan.backend))
     # An output that the cache cannot hold anyway should not push out the table that is still being read.
-    streamed = transfer.index and prod(transfer.shape) * transfer.target.dtype.size > 2 * plan.backend.cache_bytes
+    streamed = transfer.indices and prod(transfer.shape) * transfer.target.dtype.size > 2 * plan.backend.cache_bytes
     if streamed and launch.template == "move":
         launch = replace(launch, options={"store_policy": "evict_first"})
     plan.steps.append(launch)
@@ -44,8 +46,8 @@ def plan_move(plan: Plan, transfer: Transfer) -> None:
 
 def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
     """The index varies from element to element: load the indexed axis whole, and pick from it on chip."""
-    axis, index, last = transfer.axis, transfer.index, transfer.rank - 1
-    if index is None or axis is None or (axis != last and not index.strides[last]):
+    axis, last = transfer.axis, transfer.rank - 1
+    if not transfer.indices or axis is None or (axis != last and not transfer.index_varies(last)):
         return None
     length, size, rule = transfer.shape[axis], transfer.target.dtype.size, backend.staged
     if transfer.source.strides[last] != 1 or not MIN_STAGED_LENGTH <= transfer.bound <= MAX_STAGED_EXCESS * length:
@@ -61,7 +63,7 @@ def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
         return Launch(
             "staged", "staged", transfer, Tiling((axis,), others, along, across, warps), options={"span": span}
         )
-    shared = tuple(other for other in others if not index.strides[other])
+    shared = tuple(other for other in others if not transfer.index_varies(other))
     if transfer.count(shared) >= max(across, SHARING_ROWS):
         # An int64 index outweighs the data. Rows that share theirs load it once, into the same registers.
         others, across = shared, max(across, min(SHARING_ROWS, backend.stage_bytes // 2 // (span * size)))
@@ -70,14 +72,16 @@ def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
 
 def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
     """The source outgrows the cache: look up one slab of its columns at a time, which does not."""
-    axis, index, last = transfer.axis, transfer.index, transfer.rank - 1
-    if index is None or axis is None or axis == last or fastest_axis(transfer.source.strides) not in (axis, last):
+    axis, last = transfer.axis, transfer.rank - 1
+    if not transfer.indices or axis is None or axis == last:
+        return None
+    if fastest_axis(transfer.source.strides) not in (axis, last):
         return None
     size, line = transfer.target.dtype.size, backend.line_bytes
     if transfer.bound * transfer.count(range(axis + 1, transfer.rank)) * size <= backend.cache_bytes:
         return None
     # A lookup per element uses one element of each sector that it fetches: the rest is reuse.
-    per_element = index.strides[last] != 0 or transfer.source.strides[last] != 1
+    per_element = transfer.index_varies(last) or transfer.source.strides[last] != 1
     if not per_element and transfer.shape[axis] < MIN_SLAB_REUSE * transfer.bound:
         return None
     slab = min(power_below(backend.cache_bytes // transfer.bound), MAX_SLAB_LINES * line)
@@ -96,7 +100,7 @@ def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
 def _rows(transfer: Transfer, backend: Backend) -> Launch | None:
     """The index is constant along contiguous rows: load it once per row."""
     last, count = transfer.rank - 1, lanes(transfer)
-    if transfer.index is None or count == 1:
+    if not transfer.indices or count == 1:
         return None
     rule, length = backend.rows, transfer.shape[last]
     elements = threads(backend, rule) * rule.depth * count
@@ -130,7 +134,7 @@ def _transposing(transfer: Transfer, backend: Backend) -> Launch | None:
         return None
     source = transfer.source
     across = fastest_axis(source.strides)
-    if across == last or source.strides[last] == 0 or (transfer.index and across == transfer.axis):
+    if across == last or source.strides[last] == 0 or (transfer.indices and across == transfer.axis):
         return None
     elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(source.dtype.size, 2)
     side = power_below(isqrt(elements))  # square, unless one axis is too short

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import INT32_LIMIT, ceil_div
-from restride.ir.transfer import SCRATCH, DType, Transfer, View
+from restride.ir.dtypes import DType
+from restride.ir.transfer import SCRATCH, Transfer, View
 
 SCRATCH_ALIGNMENT = 256  # no two scratch arrays share a cache line
 

@@ -1,12 +1,13 @@
-"""Sums over sorted entries: by owner for rows, by a scan along the contiguous axis."""
+"""Updates over sorted entries: by owner for rows, by a scan along the contiguous axis."""
 
 from dataclasses import replace
 from math import prod
 
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import ceil_div, power_above
+from restride.ir.dtypes import accumulator
 from restride.ir.simplify import lanes
-from restride.ir.transfer import Transfer, View, accumulator, dense_strides
+from restride.ir.transfer import Transfer, View, dense_strides
 from restride.planner.entries import (
     SCRATCH_PER_ENTRY,
     column_axes,
@@ -14,6 +15,7 @@ from restride.planner.entries import (
     feature_axes,
     in_place,
     owner_count,
+    rivals,
 )
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import Runs, plan_runs
@@ -25,15 +27,17 @@ SCRATCH_ALLOWANCE = 16 << 20  # bytes, whatever the index: with less, chunks get
 
 
 def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
-    """Sort the entries by key; then each owner sums its run, with help if that is long."""
+    """Sort the entries by key; then each owner combines its run, with help if that is long."""
     backend, entries = plan.backend, entry_axes(transfer)
-    rule, count = backend.segments, lanes(transfer)
+    # A small call is over before a long run would be, unless each step of that run takes many entries.
+    small = prod(transfer.shape) * transfer.target.dtype.size < backend.max_latency_bytes
+    rule, count = backend.small_segments if small else backend.segments, lanes(transfer)
     columns = column_axes(transfer)
     elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
     width = covering_width(transfer.count(columns), elements // rule.warps, elements)
     tiling = Tiling(entries, columns, elements // width, width, rule.warps)
 
-    runs = plan_runs(plan, transfer, dense)
+    runs, chunk = plan_runs(plan, transfer, dense), _chunk_length(transfer, backend, small)
     transfer = transfer if dense else in_place(plan, transfer)
     launch = Launch(
         "segments",
@@ -41,53 +45,53 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
         transfer,
         tiling,
         numbers={"owner_count": owner_count(transfer)},
-        options={"chunk": _chunk_length(transfer, backend), "depth": rule.depth},
+        options={"chunk": chunk, "depth": rule.depth if transfer.is_arithmetic else 1},
         rows=owner_count(transfer) if dense else transfer.count(entries),
     )
-    levels, reach = _chunks(plan, launch, runs)
+    levels, reach = _chunks(plan, launch, runs, chunk) if transfer.is_arithmetic else ([], 0)
     views = {**runs._asdict(), **{f"level{number}": level for number, level in enumerate(levels, 1)}}
     options = {**launch.options, "dense": dense, "levels": len(levels)}
     plan.steps.append(replace(launch, views=views, options=options, reach=reach))
 
 
-def _chunk_length(transfer: Transfer, backend: Backend) -> int:
-    """Very wide rows take longer chunks, which keeps their partial sums in proportion to the index."""
+def _chunk_length(transfer: Transfer, backend: Backend, small: bool) -> int:
+    """Very wide rows take longer chunks, which keeps their partial totals in proportion to the index."""
     source_bytes = prod(transfer.shape) * accumulator(transfer.target.dtype).size
     budget = max(SCRATCH_PER_ENTRY * transfer.count(entry_axes(transfer)), SCRATCH_ALLOWANCE)
-    return max(backend.chunk_length, power_above(ceil_div(source_bytes, budget)))
+    return max(backend.chunk_length // (2 if small else 1), power_above(ceil_div(source_bytes, budget)))
 
 
-def _chunks(plan: Plan, segments: Launch, runs: Runs) -> tuple[list[View], int]:
-    """Sum long runs ahead of their owners. Returns the levels of partial sums, and the size of the largest.
+def _chunks(plan: Plan, segments: Launch, runs: Runs, chunk: int) -> tuple[list[View], int]:
+    """Combine long runs ahead of their owners. Returns the levels of partial totals, and the size of the largest.
 
     Note [Chunks]
-    Cut the sorted entries into chunks. Level 1 holds the sum of each chunk that lies within one run,
+    Cut the sorted entries into chunks. Level 1 holds the total of each chunk that lies within one run,
     level 2 the same for chunks of level 1, and so on. An owner takes whole chunks from the level above
-    and only the two ragged ends from this one, so no program adds more than two chunks' worth per level.
+    and only the two ragged ends from this one, so no program takes more than two chunks' worth per level.
     """
     transfer = segments.transfer
-    chunk = _chunk_length(transfer, plan.backend)
     assert transfer.axis is not None
     features = feature_axes(transfer)
     strides = dense_strides(transfer.shape, (transfer.axis, *features))
     levels: list[View] = []
-    length, reach = transfer.count(segments.tiling.rows), 0
-    while length > 2 * chunk:
-        length //= chunk
+    length, longest, reach = transfer.count(segments.tiling.rows), rivals(transfer), 0
+    options = {"chunk": chunk, "depth": min(plan.backend.chunk_depth, chunk)}
+    while longest > 2 * chunk:
+        length, longest = length // chunk, longest // chunk
         size = length * transfer.count(features)
         reach = max(reach, size)
         level = plan.scratch(accumulator(transfer.target.dtype), size, strides)
-        views = {**runs._asdict(), "sums": level, **({"below": levels[-1]} if levels else {})}
+        views = {**runs._asdict(), "totals": level, **({"below": levels[-1]} if levels else {})}
         levels.append(level)
         numbers = {**segments.numbers, "covered": chunk ** len(levels)}
         chunks = replace(segments, schedule="chunks", template="chunks", views=views, numbers=numbers)
-        plan.steps.append(replace(chunks, rows=length, reach=reach))
+        plan.steps.append(replace(chunks, options=options, rows=length, reach=reach))
     return levels, reach
 
 
 def scan_tiling(plan: Plan, transfer: Transfer) -> Tiling | None:
     backend, last, features = plan.backend, transfer.rank - 1, feature_axes(transfer)
-    if transfer.axis != last or transfer.count(features) < MIN_SCANNED_LINES:
+    if transfer.axis != last or rivals(transfer) > transfer.shape[last] or transfer.count(features) < MIN_SCANNED_LINES:
         return None
     rule, longest = backend.scanned, power_above(max(transfer.shape[last], transfer.bound))
     if longest > staging_capacity(backend, rule, accumulator(transfer.target.dtype).size):

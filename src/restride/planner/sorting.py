@@ -1,12 +1,13 @@
-"""Sorting a sum's entries into one run per owner. See Note [Entries, owners and features]."""
+"""Sorting an update's entries into one run per owner. See Note [Entries, owners and features]."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from restride.errors import Unsupported
 from restride.ir.arithmetic import INT32_LIMIT, power_below
-from restride.ir.transfer import INT32, INT64, Transfer, View, dense_strides, word
-from restride.planner.entries import entry_axes, owner_count
+from restride.ir.dtypes import INT32, INT64, word
+from restride.ir.transfer import Transfer, View
+from restride.planner.entries import entry_axes, numbering, owner_count
 from restride.planner.plan import Launch, Plan, Sort, Tiling
 from restride.planner.tiles import threads
 
@@ -25,7 +26,7 @@ def plan_runs(plan: Plan, transfer: Transfer, dense: bool) -> Runs:
     backend, axes, owners = plan.backend, entry_axes(transfer), owner_count(transfer)
     count, rule = transfer.count(axes), backend.scalars
     if count > MAX_ENTRIES:
-        raise Unsupported(f"this sum must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
+        raise Unsupported(f"this call must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
     counted = count <= backend.max_counted_entries
     # A radix sort takes a pass per byte of key. One more than the largest key must fit too.
     key_type = next(word(size) for size in (4 if counted else 2, 4, 8) if owners < 2 ** (8 * size - 1))
@@ -34,9 +35,8 @@ def plan_runs(plan: Plan, transfer: Transfer, dense: bool) -> Runs:
 
     entries = transfer.along(axes)
     every = tuple(range(entries.rank))
-    numbering = unsorted.strided(dense_strides(entries.shape_with(entries.bound), every))
     tiling = Tiling(every, (), threads(backend, rule) * rule.depth, 1, rule.warps)
-    numbered = replace(entries, target=numbering, sources=(), base=None, alpha=1)
+    numbered = replace(entries, target=unsorted.strided(numbering(entries, every)), sources=(), base=None, scalar=None)
     plan.steps.append(Launch("keys", "keys", numbered, tiling))
 
     def over(name: str, length: int, height: int, target: View, **views: View) -> Launch:

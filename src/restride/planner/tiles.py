@@ -15,12 +15,19 @@ def threads(backend: Backend, tile: Tile) -> int:
 
 def flat(transfer: Transfer, backend: Backend, scalars: Tile | None = None) -> tuple[Transfer, Tiling]:
     """Walk all axes as one, a vector to a row: no lane idles, whatever the lengths are."""
-    rows, count = tuple(range(transfer.rank)), lanes(transfer)
-    tile = backend.vectors if count > 1 else scalars or backend.scalars
-    height = threads(backend, tile) * tile.depth
+    count, tile = lanes(transfer), backend.vectors
     if count == 1:
-        return transfer, Tiling(rows, (), height, 1, tile.warps)
-    return split_lanes(transfer, count), Tiling(rows, (transfer.rank,), height, count, tile.warps)
+        return flat_scalars(transfer, backend, scalars)
+    height = threads(backend, tile) * tile.depth
+    return split_lanes(transfer, count), Tiling(
+        tuple(range(transfer.rank)), (transfer.rank,), height, count, tile.warps
+    )
+
+
+def flat_scalars(transfer: Transfer, backend: Backend, tile: Tile | None = None) -> tuple[Transfer, Tiling]:
+    """The same, an element to a row."""
+    tile = tile or backend.scalars
+    return transfer, Tiling(tuple(range(transfer.rank)), (), threads(backend, tile) * tile.depth, 1, tile.warps)
 
 
 def fill(length: int, width: int) -> float:

@@ -1,0 +1,100 @@
+"""What every direct call goes through: type checks, the engine, and PyTorch for the errors."""
+
+from collections.abc import Callable, Sequence
+from operator import index as as_int
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from restride.dispatch import tracking
+from restride.dispatch.arguments import require_plain, split_arguments
+from restride.dispatch.call import Call
+from restride.dispatch.gradients import RULES, Rule
+from restride.errors import Invalid
+from restride.ops import OPERATORS
+from restride.runtime import private
+
+
+def twin(name: str) -> Callable[..., Tensor]:
+    """PyTorch's function with the arguments of the direct call `name`."""
+    # Only ATen's index_put takes None for an axis.
+    homes = (torch.ops.aten,) if name.startswith(("index_put", "embedding", "gather_backward")) else (torch, Tensor)
+    return cast(Callable[..., Tensor], next(getattr(home, name) for home in homes if hasattr(home, name)))
+
+
+@private.hidden_from_dynamo
+def invoke(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None = None, **keyword: Any) -> Tensor:
+    """Make the call `name`, which is in place if it ends in an underscore. `keyword` has at most one argument."""
+    private.leave_graph()
+    operator, in_place = OPERATORS[name.removesuffix("_")], name[-1] == "_"
+    rule, written = rule or RULES[operator.name], args[0] if in_place else out
+    require_plain((*args, *tensors(out=out)) if out is not None else args)
+
+    def again(*others: Any, name: str = name, out: Tensor | None = None) -> Tensor:
+        count = len(others) - len(keyword)
+        return invoke(name, *others[:count], out=out, rule=rule, **dict(zip(keyword, others[count:], strict=True)))
+
+    given = (*args, *keyword.values())
+    if written is not None and (written.is_conj() or written.is_neg()):
+        resolved = _resolved(written)
+        return written.copy_(again(resolved, *given[1:]) if in_place else again(*given, out=resolved))
+    try:
+        given = tuple(map(_resolved, given))
+        given = operator.adapt(*given) if operator.adapt else given
+        inputs = split_arguments(given)[0]
+        if out is not None and tracking.is_tracked((out, *inputs)):
+            raise Invalid("out= is not differentiable")
+        call = Call.fitting(operator, given, written)
+    except Invalid:
+        pass
+    else:
+        if (
+            written is not None and rule.forward and tracking.is_tracked(inputs)
+        ):  # its gradient needs what it overwrites
+            return written.copy_(again(written.clone(), *given[1:], name=operator.name))
+        return tracking.run(call, rule, given, written, again)
+    return twin(name)(*args, **keyword, **({} if out is None else {"out": out}))  # raises PyTorch's own error
+
+
+def _resolved(argument: Any) -> Any:
+    """Lazy conjugates, negations and zeros made real, as the dispatcher does before any kernel."""
+    if isinstance(argument, Tensor):
+        lazy = argument.is_conj() or argument.is_neg() or private.is_lazy_zero(argument)
+        return argument.clone() if lazy else argument
+    return list(map(_resolved, argument)) if isinstance(argument, list) else argument
+
+
+def tensors(**named: Tensor) -> tuple[Tensor, ...]:
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"argument {name!r} must be a Tensor, not {type(value).__name__}")
+    return tuple(named.values())
+
+
+def tensor_list(name: str, values: Sequence[Any], gaps: bool = False) -> list[Any]:
+    kinds = (Tensor, type(None)) if gaps else Tensor
+    if not isinstance(values, (list, tuple)) or not all(isinstance(value, kinds) for value in values):
+        raise TypeError(f"argument {name!r} must be a list or tuple of Tensors")
+    return list(values)
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"argument {name!r} must be an int, not {type(value).__name__}")
+    return as_int(value)
+
+
+def number(name: str, value: Any) -> complex:
+    # As in torch, a NumPy scalar or a 0-d tensor will do, unless it wants a gradient.
+    boxed = getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False)
+    plain = value.item() if boxed else value
+    if not isinstance(plain, (int, float, complex)):
+        raise TypeError(f"argument {name!r} must be a number, not {type(value).__name__}")
+    return plain
+
+
+def exactly(kind: type, name: str, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"argument {name!r} must be a {kind.__name__}, not {type(value).__name__}")
+    return value

@@ -1,0 +1,29 @@
+"""Element types."""
+
+from typing import NamedTuple
+
+
+class DType(NamedTuple):
+    """An element type, by torch's name. Complex numbers arrive as pairs of reals."""
+
+    name: str
+    size: int
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.name
+
+
+def word(size: int) -> DType:
+    """The integer type that carries `size` bytes."""
+    return DType(f"int{8 * size}", size)
+
+
+INT32, INT64, FLOAT32 = word(4), word(8), DType("float32", 4)
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which elements of `dtype` are combined."""
+    if dtype.size >= 4:
+        return dtype
+    return FLOAT32 if dtype.is_float else INT32

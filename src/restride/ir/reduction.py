@@ -1,0 +1,29 @@
+"""The ways in which an update combines entries."""
+
+from math import inf
+from typing import Literal, NamedTuple
+
+from restride.ir.dtypes import DType
+
+Reduction = Literal["write", "sum", "mean", "prod", "amax", "amin"]
+
+
+class Update(NamedTuple):
+    """How the entries that an index sends to one place are combined there."""
+
+    reduction: Reduction
+    include_self: bool = True  # and with what the place held
+    repeatable: bool = False  # bit for bit, even outside deterministic mode
+
+
+WRITE = Update("write", include_self=False)
+SUM = Update("sum")
+
+
+def identity(reduction: Reduction, dtype: DType) -> float:
+    """The value that changes nothing, in an accumulator's type."""
+    if reduction not in ("amax", "amin"):
+        return int(reduction == "prod")
+    half = 2 ** (8 * dtype.size - 1)
+    lowest, highest = (-inf, inf) if dtype.is_float else (-half, half - 1)
+    return lowest if reduction == "amax" else highest

@@ -1,0 +1,79 @@
+"""The text that depends on how an update combines its entries. Templates call these as `r`."""
+
+from typing import Any
+
+from restride.ir.reduction import identity
+from restride.kernels.addressing import Addressing, triton_type
+from restride.kernels.structure import Structure
+
+COMBINE = {
+    "write": "{1}",
+    "sum": "{0} + {1}",
+    "mean": "{0} + {1}",
+    "prod": "{0} * {1}",
+    "amax": "larger({0}, {1})",
+    "amin": "smaller({0}, {1})",
+}
+FOLD = {"prod": "multiply", "amax": "larger", "amin": "smaller"}
+
+
+class Reducing:
+    """A running `total` starts, absorbs terms, and is finished into an element of the target."""
+
+    def __init__(self, structure: Structure, addressing: Addressing) -> None:
+        assert structure.update is not None
+        self._addressing, self._views = addressing, dict(structure.views)
+        self._scaled, self._blank = "scalar_bits" in dict(structure.numbers), "blank" in dict(structure.options)
+        self.reduction, self.include_self, _ = structure.update
+        self.type = f"tl.{structure.accumulator.name}"
+        self.orders = self.reduction in ("amax", "amin")
+        self.identity = repr(identity(self.reduction, structure.accumulator)).replace("inf", 'float("inf")')
+
+    def full(self, height: int, width: int) -> str:
+        return f"tl.full(({height}, {width}), {self.identity}, {self.type})"
+
+    def combine(self, left: str, right: str) -> str:
+        return COMBINE[self.reduction].format(left, right)
+
+    def fold(self, lanes: str) -> str:
+        """The totals of several lanes, down the tile's rows, as one."""
+        if function := FOLD.get(self.reduction):
+            return f"tl.reduce({lanes}, 0, {function})[None, :]"
+        return f"tl.sum({lanes}, 0, keep_dims=True)"
+
+    def scaled(self, loaded: str) -> str:
+        return f"convert({loaded}, {self.type}){' * scalar' * self._scaled}"
+
+    def terms(self, mask: str, **where: Any) -> str:
+        """The source's values. `where` is as for `Addressing.offset`."""
+        if "source" not in self._views:
+            return "scalar"
+        return self.scaled(f"tl.load(source + {self._addressing.offset('source', **where)}, mask={mask})")
+
+    def absorb(self, terms: str, mask: str, total: str = "total") -> str:
+        """Masked lanes keep their bits."""
+        return f"{total} = tl.where({mask}, {self.combine(total, terms)}, {total})"
+
+    def start(self, mask: str, touched: str | None = None, masks_touched: bool = True, **where: Any) -> str:
+        """What a total starts as. Where `touched` is given and false, it also ends so.
+
+        `masks_touched` skips the loads that are not needed, and should be off if that would split vectors.
+        """
+        if touched is None and not self.include_self:
+            return self.full(1, 1)
+        view = "base" if "base" in self._views else "target"
+        mask = f"{mask} & ~{touched}" if masks_touched and not self.include_self else mask
+        held = f"convert(tl.load({view} + {self._addressing.offset(view, **where)}, mask={mask}), {self.type})"
+        held = f"tl.zeros((1, 1), {self.type})" if self._blank else held
+        return held if self.include_self else f"tl.where({touched}, {self.full(1, 1)}, {held})"
+
+    def finish(self, total: str, count: str) -> str:
+        if self.reduction == "mean":
+            stored = triton_type(self._views["target"].dtype)
+            total = f"average({total}, {count}{' + 1' * self.include_self}, tl.{stored})"
+        return self._addressing.as_target(total, self.type)
+
+    def atomic(self, pointers: str, terms: str, mask: str) -> str:
+        """Relaxed, since only the end of the kernel has to see the result."""
+        name = self.reduction[1:] if self.orders else "add"
+        return f'tl.atomic_{name}({pointers}, {terms}, mask={mask}, sem="relaxed")'

@@ -1,0 +1,115 @@
+"""What all operators that write through an index share. In their in-place forms the result is the base."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from restride.errors import Unsupported
+from restride.ir.reduction import WRITE, Update
+from restride.ir.transfer import Index, Transfer, View
+from restride.ops import scalars
+from restride.ops.operand import Lowering, Operand, parts, require, require_something_to_index
+
+ENTRY_BYTES = 64  # the least that an entry costs: a sector, read and written back
+
+
+class Ids(NamedTuple):
+    tensor: Operand
+    strides: tuple[int, ...]  # over the walk
+    axes: tuple[int, ...]  # of the indexed tensor, which its values count over
+
+
+class Walk(NamedTuple):
+    """How a call's indices lay an iteration space over the indexed tensor."""
+
+    shape: tuple[int, ...]
+    follows: tuple[int | None, ...]  # the tensor's axis that each axis runs along; None where the indices decide
+    ids: Sequence[Ids]
+    wraps: bool = False
+
+    @classmethod
+    def along(cls, axis: int, shape: tuple[int, ...], index: Operand, strides: tuple[int, ...]) -> "Walk":
+        """The tensor's own axes, of which one is indexed."""
+        follows = tuple(None if other == axis else other for other in range(len(shape)))
+        return cls(shape, follows, [Ids(index, strides, (axis,))])
+
+    @property
+    def special_axis(self) -> int:
+        return max(axis for axis, followed in enumerate(self.follows) if followed is None)
+
+    def numbering(self, tensor: Operand) -> tuple[View, dict[int, int]]:
+        """The tensor's view, and how far along the special axis one step on each of its indexed axes is."""
+        strides = {a: tensor.strides[a] for ids in self.ids for a in ids.axes if tensor.shape[a] > 1}
+        unit, special = math.gcd(*strides.values()), self.special_axis
+        walked = [unit * (axis == special) if a is None else tensor.strides[a] for axis, a in enumerate(self.follows)]
+        return tensor.view(walked), {axis: stride // unit for axis, stride in strides.items() if unit}
+
+
+def weight(entries: int, size: int, dtype: torch.dtype, reduce: str | None) -> float:
+    """A call's size for routing. It is ours at any size where PyTorch would round at every step, or where
+    deterministic mode makes PyTorch sort or refuse."""
+    rounds = dtype in scalars.LOW_PRECISION and reduce not in (None, "amax", "amin", "max", "min")
+    if rounds or torch.are_deterministic_algorithms_enabled():
+        return math.inf
+    return max(size, entries * ENTRY_BYTES)
+
+
+def lower_update(
+    result: Operand, base: Operand, walk: Walk, source: Operand | complex, update: Update, alpha: complex | None = None
+) -> Lowering:
+    """Combine `source`, a number or a tensor with a stride for each axis of the walk, into a copy of `base`."""
+    dtype = base.dtype
+    require(not isinstance(source, Operand) or source.dtype == dtype, "the dtypes differ")
+    _require_reducible(dtype, update)
+    values = None if isinstance(source, Operand) else scalars.element(source, dtype, as_bits=update == WRITE)
+    real, imaginary = (None, 0.0) if alpha is None else scalars.checked(alpha, dtype)
+    target, base = result.at_least_1d(), base.at_least_1d()
+    copies = [] if base.slot == target.slot else [Transfer((*base.shape, parts(dtype)), target.view(), (base.view(),))]
+    for ids in walk.ids:
+        require_something_to_index(math.prod(base.shape[a] for a in ids.axes), ids.tensor, math.prod(walk.shape))
+    if 0 in walk.shape:
+        return Lowering(result, copies)
+
+    (view, steps), (base_view, base_steps) = walk.numbering(target), walk.numbering(base)
+    indices = tuple(_index(ids, base.shape, steps, walk.wraps) for ids in walk.ids)
+    sources = (source.view(),) if isinstance(source, Operand) else ()
+    first = Transfer((*walk.shape, parts(dtype)), view, sources, walk.special_axis, indices, update, real)
+    covers_base = math.prod(first.target_shape) == base.numel * parts(dtype) and not first.has_gaps
+    if copies and covers_base and base_steps in (steps, {}):
+        first, copies = replace(first, base=base_view), []
+
+    half = replace(first, shape=(*walk.shape, 1))
+    transfers = [first]
+    if values:
+        transfers = [
+            replace(half, target=view.advanced(n), base=half.base and half.base.advanced(n), scalar=value)
+            for n, value in enumerate(values)
+        ]
+    if imaginary:
+        # i * (x + iy) = -y + ix: two more sums, each from one half of the source to the other half of the target.
+        transfers.append(replace(half, sources=(first.source.advanced(1),), base=None, scalar=-imaginary))
+        transfers.append(replace(half, target=view.advanced(1), base=None, scalar=imaginary))
+    return Lowering(result, copies + transfers)
+
+
+def _require_reducible(dtype: torch.dtype, update: Update) -> None:
+    reduction = update.reduction
+    require(update == WRITE or dtype in scalars.ARITHMETIC, "the dtype has no arithmetic")
+    require(not (dtype.is_complex and reduction in ("amax", "amin")), "complex numbers have no order")
+    require(not (dtype == torch.bool and reduction == "mean"), "booleans have no mean")
+    if dtype.is_complex and reduction == "prod":
+        raise Unsupported("products of complex numbers are not served")
+
+
+def _index(ids: Ids, shape: tuple[int, ...], steps: dict[int, int], wraps: bool) -> Index:
+    """Neighbouring axes that memory lays out as one become one digit."""
+    digits: list[tuple[int, int]] = []
+    for axis in ids.axes:
+        if axis in steps:
+            merges = digits and digits[-1][1] == steps[axis] * shape[axis]
+            digits.append((shape[axis] * (digits.pop()[0] if merges else 1), steps[axis]))
+    lengths, own_steps = zip(*digits or [(1, 1)], strict=True)
+    return Index(ids.tensor.index_view(ids.strides), lengths, own_steps, wraps)

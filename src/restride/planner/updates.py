@@ -1,0 +1,89 @@
+"""Choosing an update's schedule, without a look at the index's values: that would wait for the device."""
+
+from math import prod
+
+from restride.backends.profile import Backend
+from restride.ir.dtypes import accumulator
+from restride.ir.simplify import simplify
+from restride.ir.transfer import Transfer
+from restride.planner.atomics import cell_type, needs_scratch, plan_atomics, plan_writes
+from restride.planner.entries import SCRATCH_PER_ENTRY, entry_axes, in_place, owner_count, rivals
+from restride.planner.owners import owner_tiling, plan_owners
+from restride.planner.plan import Launch, Plan
+from restride.planner.segments import plan_scan, plan_segments, scan_tiling
+from restride.planner.tiles import flat
+
+# Visiting every owner saves a copy of the base, but past this many owners per entry most have nothing to do.
+MAX_OWNERS_PER_ENTRY = 4
+SMALL_CALL_LENIENCE = 4  # past this, one thread's walk along the line takes longer than further launches
+COUNTED_SORT_GAIN = 4  # how much cheaper a sort by counting is than the library's
+
+
+def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
+    transfer, backend = simplify(transfer), plan.backend
+    entries, owners = transfer.count(entry_axes(transfer)), owner_count(transfer)
+    crowded = owners <= MAX_OWNERS_PER_ENTRY * entries and not transfer.has_gaps
+    scan = scan_tiling(plan, transfer) if crowded else None
+    small = _is_small(transfer, backend)
+    unordered = _may_be_unordered(transfer, backend, deterministic) and (small or not scan)
+    atomics_win = unordered and (small or _is_narrow(transfer, backend))
+
+    if unordered and not transfer.is_arithmetic:
+        plan_writes(plan, transfer)
+    elif atomics_win and not needs_scratch(transfer):
+        plan_atomics(plan, transfer)
+    elif tiling := owner_tiling(plan, transfer):
+        plan_owners(plan, transfer, tiling)
+    elif _has_few_pairs(transfer, backend):
+        plan.steps.append(Launch("pairwise", "pairwise", *flat(in_place(plan, transfer), backend, backend.vectors)))
+    elif atomics_win and _affords_scratch(transfer, small or crowded):
+        plan_atomics(plan, transfer)
+    elif scan:
+        plan_scan(plan, transfer, scan)
+    else:
+        plan_segments(plan, transfer, dense=crowded and (transfer.base is not None or owners <= entries))
+
+
+def _may_be_unordered(transfer: Transfer, backend: Backend, deterministic: bool) -> bool:
+    """Whether entries may land in any order: the caller allows it, or it cannot show."""
+    assert transfer.update is not None
+    reduction, _, repeatable = transfer.update
+    allowed = not (deterministic or repeatable)
+    if reduction == "write":
+        moving = (axis for source in transfer.sources for axis, stride in enumerate(source.strides) if stride)
+        return allowed or not any(axis == transfer.axis or transfer.is_pooled(axis) for axis in moving)
+    dtype = cell_type(transfer)
+    return reduction != "prod" and dtype.name in backend.atomic_types and (allowed or not dtype.is_float)
+
+
+def _affords_scratch(transfer: Transfer, soon_rewritten: bool) -> bool:
+    """Atomics in scratch take a copy of the whole target, and then write all of it."""
+    if transfer.has_gaps:
+        return False
+    if transfer.target.dtype.is_float:
+        return soon_rewritten
+    return prod(transfer.target_shape) * cell_type(transfer).size <= SCRATCH_PER_ENTRY * transfer.count(
+        entry_axes(transfer)
+    )
+
+
+def _is_narrow(transfer: Transfer, backend: Backend) -> bool:
+    """Whether an entry brings too few contiguous bytes to repay sorting it."""
+    contiguous = transfer.rank - 1 not in entry_axes(transfer) and all(s.strides[-1] <= 1 for s in transfer.sources)
+    return not contiguous or transfer.shape[-1] * accumulator(transfer.target.dtype).size < backend.min_sorted_row_bytes
+
+
+def _is_small(transfer: Transfer, backend: Backend) -> bool:
+    """Whether atomics would be done before a sort's launches are."""
+    rewritten = 2 * prod(transfer.target_shape) if transfer.is_arithmetic and needs_scratch(transfer) else 0
+    counted = transfer.count(entry_axes(transfer)) <= backend.max_counted_entries
+    limit = backend.min_sorted_bytes // (COUNTED_SORT_GAIN if counted else 1)
+    return (prod(transfer.shape) + rewritten) * accumulator(transfer.target.dtype).size < limit
+
+
+def _has_few_pairs(transfer: Transfer, backend: Backend) -> bool:
+    """Whether comparing each entry with its whole line keeps up with the memory, or else is soon over."""
+    assert transfer.axis is not None
+    length = transfer.shape[transfer.axis]
+    soon_over = prod(transfer.shape) * length <= backend.max_pairs
+    return rivals(transfer) == length <= backend.max_pairwise_length * (SMALL_CALL_LENIENCE if soon_over else 1)
