@@ -7,14 +7,23 @@ from typing import NamedTuple
 import torch
 from harness import DEVICE, check_move, check_sum, check_write, ids, profile, rand
 
+from restride.backends.profile import Tile
 from restride.dispatch.invoke import twin
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
 NO_ATOMICS = {"atomic_types": frozenset()}
 SORTED = {**NO_ATOMICS, "max_owner_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
-QUEUED = {"min_queued_entries": 0, "samples": 64}
+TINY_RADIX = {"max_counted_entries": 0, "radix": Tile(warps=1, depth=8), "max_digit_bits": 1}
+LINES = {"min_line_entries": 0, "lines": Tile(warps=2, depth=2)}
+QUEUED = {"min_queue_length": 0, "samples": 32}
 IN_SCRATCH = {"max_owner_entries": 0, "max_pairwise_length": 0}
+ROUTES = {
+    "default": {},
+    "atomics": {**IN_SCRATCH, **QUEUED},
+    "no_atomics": {**NO_ATOMICS, **LINES},
+    "sorted": {**SORTED, "chunk_length": 8},
+}
 UNORDERED = ("scatter", "index_copy", "put")
 
 
@@ -66,6 +75,7 @@ def columns(lines, bound, count, dtype=torch.float32, *more):
     return lambda r, i: (r(lines, bound, dtype=dtype), 1, i(bound, count), r(lines, count, dtype=dtype), *more)
 
 
+RADIX = "rank+offsets+place"
 ALONE = {"include_self": False}
 SEGMENTS, SCANNED, SPARES = "keys+count+edges+segments", "keys+count+edges+scanned", "sample+atomics+fold"
 
@@ -102,7 +112,11 @@ CATALOGUE = {
         SPARES, "put", lambda r, i: (r(9, 20)[1:, 2:], i(144, 3, 90), r(3, 90), True), QUEUED, True
     ),
     "writes_rows": Entry("strided+writes", "index_copy", rows(90, 70, 24, BF16)),
-    "writes_in_a_window": Entry("writes", "scatter", elements(3, 40, 70), QUEUED, True),
+    "writes_sampled": Entry("sample+writes", "scatter", elements(2, 4, 70), QUEUED, True),
+    "writes_sampled_rows": Entry("sample+writes", "index_copy", rows(5, 70, 24), QUEUED, True),
+    "atomics_in_slabs": Entry(
+        "atomics", "scatter_add", lambda r, i: (r(20, 96), 0, i(20, 30, 96), r(30, 96)), TINY_CACHE, True
+    ),
     "writes_of_a_number": Entry("strided+writes", "index_fill", lambda r, i: (r(30, 16, dtype=BF16), 0, i(30, 9), 2.5)),
     "owners_few": Entry("owners", "index_add", rows(30, 20, 24, BF16), {}, True),
     "owners_many": Entry("strided+owners", "index_add", rows(2, 40, 300, BF16)),
@@ -120,10 +134,10 @@ CATALOGUE = {
     "segments_dense": Entry(SEGMENTS, "index_add", rows(9, 50, 72, BF16), SORTED),
     "segments_sparse": Entry(SEGMENTS, "index_add", rows(60, 40, 47), SORTED, True),
     "segments_in_chunks": Entry(
-        "keys+sort+edges+chunks+segments",
+        f"keys+{RADIX}+edges+chunks+segments",
         "index_add",
         rows(3, 200, 256),
-        {**SORTED, "chunk_length": 8, "max_counted_entries": 0},
+        {**SORTED, **TINY_RADIX, "chunk_length": 8},
     ),
     "segments_per_element": Entry(SEGMENTS, "scatter_add", lambda r, i: (r(5, 30), 1, i(30, 5, 20), r(5, 20)), SORTED),
     "segments_product": Entry(SEGMENTS, "index_reduce", rows(20, 50, 24, F32, "prod"), SORTED, keyword=ALONE),
@@ -140,6 +154,9 @@ CATALOGUE = {
         lambda r, i: (r(3, 9, 32, dtype=BF16), i(12, 3, 9), 12, 2, True),
         SORTED,
     ),
+    "lines": Entry("lines", "scatter_add", elements(3, 90, 50, BF16), LINES),
+    "lines_mean": Entry("lines", "scatter_reduce", elements(9, 12, 16, F32, "mean"), LINES, True, ALONE),
+    "lines_last_write": Entry("strided+lines", "scatter", elements(5, 200, 30), LINES, deterministic=True),
     "scanned_amin": Entry(SCANNED, "index_reduce", columns(16, 20, 30, F32, "amin"), SORTED, keyword=ALONE),
     "scanned_last_write": Entry(SCANNED, "index_copy", columns(16, 20, 30, BF16), SORTED, deterministic=True),
     "scanned": Entry(SCANNED, "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),

@@ -35,8 +35,7 @@ def instructions(entry, arguments, **limits):
     out = arguments[0] if entry.in_place else None
     lowering = lower(OPERATORS[entry.operator], (*arguments, *entry.keyword.values()), out)
     backend = replace(detect.REFERENCE, **entry.limits, **limits)
-    steps = make_plan(lowering.transfers, backend, entry.deterministic).steps
-    launches = [step for step in steps if isinstance(step, plan.Launch)]
+    launches = make_plan(lowering.transfers, backend, entry.deterministic).steps
     ptx = "".join(compile_for_sm90(bind(launch, backend.max_programs)).asm["ptx"] for launch in launches)
     return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))
 

@@ -20,6 +20,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(params=["default", "atomics", "no_atomics", "sorted"])
+def route(request):
+    """Sends small updates down each kind of schedule."""
+    from catalogue import ROUTES
+    from harness import profile
+
+    with profile(**ROUTES[request.param]):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
     """Seed each test, spoil every new buffer so that an unwritten element shows, and leave nothing switched on."""

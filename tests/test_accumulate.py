@@ -1,8 +1,8 @@
-import contextlib
+"""index_add and scatter_add."""
 
 import pytest
 import torch
-from catalogue import NO_ATOMICS, SORTED
+from catalogue import SORTED
 from harness import (
     DEVICE,
     DTYPES,
@@ -19,14 +19,6 @@ from harness import (
 )
 
 import restride
-
-ROUTES = {"default": {}, "no_atomics": NO_ATOMICS, "sorted": {**SORTED, "chunk_length": 8}}
-
-
-@pytest.fixture(params=ROUTES)
-def route(request):
-    with profile(**ROUTES[request.param]):
-        yield
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -109,13 +101,6 @@ def test_runs_of_every_length_around_the_chunks(bound, in_place):
         check_sum(function, ids(99, bound, 4), 0, index, ids(99, 795, 4), schedule="keys+count+edges+chunks+segments")
 
 
-@pytest.mark.parametrize("bound", [2**15 - 1, 2**15, 2**15 + 1])
-def test_the_largest_id_on_both_sides_of_16_bit_keys(bound):
-    index = torch.tensor([bound - 1, 0, bound - 1], device=DEVICE)
-    with profile(**SORTED, max_counted_entries=0):
-        check_sum(torch.Tensor.index_add_, rand(bound), 0, index, rand(3), schedule="keys+sort+edges+segments")
-
-
 def test_special_values_stay_in_their_own_rows(route):
     base, source = rand(4, 8, dtype=torch.bfloat16), rand(6, 8, dtype=torch.bfloat16)
     base[3], source[0, 0], source[3, 1], source[4, 1] = -0.0, torch.nan, torch.inf, -torch.inf
@@ -171,41 +156,3 @@ def test_gather_backward():
         got = restride.gather_backward(grad, source, 1, index, False)
     assert lines[0].startswith("scatter_add: ")
     assert_sum(got, torch.ops.aten.gather_backward(exact(grad), exact(source), 1, index.cpu(), False))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("width", "dim", "per_element"), [(1, 0, False), (96, 0, False), (32, 1, False), (3, 0, True)])
-@pytest.mark.parametrize(
-    "count", [200, pytest.param(4000, marks=pytest.mark.gpu), pytest.param(300_000, marks=pytest.mark.gpu)]
-)
-def test_deterministic_mode_repeats_bit_for_bit(count, width, dim, per_element, dtype):
-    base, source = (rand(n, width, dtype=dtype).transpose(0, dim).contiguous() for n in (6, count))
-    index = ids(6, *source.shape) if per_element else ids(6, count) * ids(2, count)
-    function = torch.scatter_add if per_element else torch.index_add
-    want = function(exact(base), dim, index.cpu(), exact(source))
-    torch.use_deterministic_algorithms(True)
-    with restride.use(), served() as lines:
-        first, *others = (function(base, dim, index, source) for _ in range(2 if DEVICE == "cpu" else 20))
-    assert not any("atomics" in line for line in lines)
-    assert_sum(first, want)
-    for other in others:
-        assert_same(other, first)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_no_call_waits_for_the_device(deterministic):
-    torch.use_deterministic_algorithms(deterministic)
-    base, source, index = rand(50, 256, dtype=torch.bfloat16), rand(9000, 256, dtype=torch.bfloat16), ids(50, 9000)
-    with contextlib.ExitStack() as stack, served():
-        stack.callback(torch.cuda.set_sync_debug_mode, "default")
-        torch.cuda.set_sync_debug_mode("error")
-        for attempt in range(3):
-            # Compiling and loading may wait; from then on the host must get ahead of a busy device.
-            torch.cuda.synchronize()
-            torch.cuda._sleep(1_000_000_000 if attempt == 2 else 0)
-            restride.index_add(base, 0, index, source)
-            restride.index_select(base, 0, index)
-            restride.vstack(list(base))
-            restride.vstack(list(source[:3000]))  # a table too long to ride in the command stream
-        assert not torch.cuda.current_stream().query()

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import DEVICE, python
+from harness import DEVICE, python, served
 
 import restride
-from restride.bench import measure, report
+from restride.bench import measure, report, skew
 from restride.bench.case import Case
 from restride.bench.chart import draw
 from restride.cli import main
@@ -93,6 +93,30 @@ def test_a_report_as_a_table_and_a_chart(tmp_path, capsys):
         assert line in output
     draw(results, tmp_path / "chart.svg")
     assert "restride 2.00x" in (tmp_path / "chart.svg").read_text()
+
+
+def test_the_skew_sweep_is_compared_with_itself(capsys):
+    times = {"sum.4.uniform": 100, "sum.4.one": 150, "sum_deterministic.4.uniform": 110, "sum_deterministic.4.one": 330}
+    cases = [
+        report.Result(f"skew.{name}", 50, "atomics", 2_000_000, {"restride": report.Timing(us)})
+        for name, us in times.items()
+    ]
+    report.show(report.Report("chip", {}, 3.0, None, cases))
+    output = capsys.readouterr().out
+    rows = [line.split() for line in output.splitlines() if "atomics" in line]
+    assert [row[3:] for row in rows] == [["100", "150", "1.50", "2.0"], ["110", "330", "3.00", "2.20", "2.0"]]
+    assert "the floor" not in output
+
+
+@pytest.mark.parametrize("kind", skew.KINDS)
+def test_the_skew_sweeps_cases_pass_their_own_check(kind, monkeypatch):
+    monkeypatch.setattr(skew, "ELEMENTS", 256)
+    for name in skew.SKEWS:
+        case = skew.SWEEP[f"skew.{kind}.4.{name}"]()
+        want = measure.expected(case)
+        with restride.use(min_bytes=0), served():
+            assert measure.is_right(case, measure.error(case, case.call(*case.args), want))
+    assert case.args[1].unique().numel() == 1
 
 
 def test_one_wrong_element_or_a_stalled_sum_is_not_right():

@@ -38,5 +38,5 @@ def test_every_schedule_compiles_with_broadcast_operands():
 
 def test_the_catalogue_reaches_every_schedule():
     planner = "".join(path.read_text() for path in Path(restride.__file__).with_name("planner").glob("*.py"))
-    planned = set(re.findall(r'(?:Launch\(\s*|over\(|schedule=)"(\w+)"', planner))
-    assert planned | {"sort"} == {step for entry in CATALOGUE.values() for step in entry.schedule.split("+")}
+    planned = set(re.findall(r'(?:Launch\(\s*|over\(\s*|schedule=)"(\w+)"', planner))
+    assert planned == {step for entry in CATALOGUE.values() for step in entry.schedule.split("+")}

@@ -47,6 +47,43 @@ INVALID = {
     "scatter_add_:source too small": lambda: ((rand(3, 2), 0, ids(3, 4, 2), rand(3, 2)), {}),
     "scatter_add_:index too wide": lambda: ((rand(3, 2), 0, ids(3, 4, 3), rand(4, 3)), {}),
     "scatter_add_:expanded": lambda: ((rand(1).expand(3), 0, ids(3, 4), rand(4)), {}),
+    "scatter_:dtype": lambda: ((rand(3), 0, ids(3, 4), rand(4).half()), {}),
+    "scatter_:dtype, empty index": lambda: ((rand(3), 0, ids(3, 0), rand(4).half()), {}),
+    "scatter_:value overflows": lambda: ((rand(3).char(), 0, ids(3, 4), 300), {}),
+    "scatter_:complex value": lambda: ((rand(3), 0, ids(3, 4), 1j), {}),
+    "scatter_:reduce": lambda: ((rand(3), 0, ids(3, 4), rand(4)), {"reduce": "sum"}),
+    "scatter_:no source": lambda: ((rand(3), 0, ids(3, 4)), {}),
+    "scatter:out dtype": lambda: ((rand(3), 0, ids(3, 4), 1.0), {"out": rand(3).double()}),
+    "scatter_reduce_:reduce": lambda: ((rand(3), 0, ids(3, 4), rand(4), "add"), {}),
+    "scatter_reduce_:rank": lambda: ((rand(3, 2), 0, ids(3, 4), rand(4), "sum"), {}),
+    "scatter_reduce_:source overlaps": lambda: ((shared(0, 4), 0, ids(4, 4), shared(3, 4), "amax"), {}),
+    "scatter_reduce_:include_self": lambda: ((rand(3), 0, ids(3, 4), rand(4), "sum"), {"include_self": "no"}),
+    "scatter_reduce:complex amax": lambda: ((rand(3).cfloat(), 0, ids(3, 4), rand(4).cfloat(), "amax"), {}),
+    "scatter_reduce:bool mean": lambda: ((rand(3) > 0, 0, ids(3, 4), rand(4) > 0, "mean"), {}),
+    "index_reduce_:sum": lambda: ((rand(3), 0, ids(3, 4), rand(4), "sum"), {}),
+    "index_reduce_:count": lambda: ((rand(3), 0, ids(3, 4), rand(5), "mean"), {}),
+    "index_copy_:int32 index": lambda: ((rand(3), 0, ids(3, 2, dtype=torch.int32), rand(2)), {}),
+    "index_copy_:count": lambda: ((rand(3, 2), 0, ids(3, 2), rand(3, 2)), {}),
+    "index_copy_:width": lambda: ((rand(3, 2), 0, ids(3, 2), rand(2, 1)), {}),
+    "index_copy_:expanded": lambda: ((rand(1).expand(3), 0, ids(3, 2), rand(2)), {}),
+    "index_fill_:2-d index": lambda: ((rand(3), 0, ids(3, 2, 2), 1.0), {}),
+    "index_fill_:1-d value": lambda: ((rand(3), 0, ids(3, 2), rand(1)), {}),
+    "index_fill_:value overflows": lambda: ((rand(3).char(), 0, ids(3, 2), 300), {}),
+    "index_fill_:tensor overflows": lambda: ((rand(3).char(), 0, ids(3, 2), ids(1) + 300), {}),
+    "index_fill_:complex value": lambda: ((rand(3), 0, ids(3, 2), 1j), {}),
+    "index_put_:too many": lambda: ((rand(3), (ids(3, 2), ids(3, 2)), rand(2)), {}),
+    "index_put_:indices differ": lambda: ((rand(3, 3), (ids(3, 2), ids(3, 4)), rand(1)), {}),
+    "index_put_:values": lambda: ((rand(3, 3), (ids(3, 2),), rand(2, 2)), {}),
+    "index_put_:dtype": lambda: ((rand(3), (ids(3, 2),), rand(2).half()), {}),
+    "index_put_:float index": lambda: ((rand(3), (rand(2),), rand(2)), {}),
+    "index_put_:mask shape": lambda: ((rand(3), (rand(4) > 0,), rand(2)), {}),
+    "index_put_:empty axis": lambda: ((rand(0, 2), (ids(1, 2),), rand(2)), {}),
+    "index_put_:values overlap": lambda: ((shared(0, 4), (ids(4, 2),), shared(3, 2)), {}),
+    "put_:count": lambda: ((rand(3), ids(3, 2), rand(3)), {}),
+    "put_:int32 index": lambda: ((rand(3), ids(3, 2, dtype=torch.int32), rand(2)), {}),
+    "put_:empty": lambda: ((rand(0), ids(1, 2), rand(2)), {}),
+    "embedding_dense_backward:count": lambda: ((rand(3, 2), ids(3, 4), 3, -1, False), {}),
+    "embedding_dense_backward:float index": lambda: ((rand(3, 2), rand(3), 3, -1, False), {}),
     "repeat:too few": lambda: ((rand(3, 2), (2,)), {}),
     "repeat:negative": lambda: ((rand(3), (-1,)), {}),
     "repeat:overflow": lambda: ((rand(3), (2**40, 2**40)), {}),
@@ -70,7 +107,7 @@ if DEVICE != "cpu":
 @pytest.mark.parametrize("case", INVALID)
 def test_pytorchs_error_and_nothing_written(case):
     shared.buffer, name = rand(16), case.split(":")[0]
-    stock = getattr(torch, name, None) or getattr(torch.Tensor, name)
+    stock = next(getattr(home, name) for home in (torch, torch.Tensor, torch.ops.aten) if hasattr(home, name))
     args, kwargs = INVALID[case]()
     with pytest.raises(Exception) as expected:
         stock(*args, **kwargs)

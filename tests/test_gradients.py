@@ -7,6 +7,11 @@ from torch.autograd import forward_ad
 
 import restride
 
+
+def unique(index):
+    return torch.stack([index[0], (index[0] + 1) % 3])
+
+
 # Each takes the namespace to call, and returns a function with its differentiable inputs' shapes.
 CALLS = {
     "gather": lambda lib, i: (lambda x: lib.gather(x, 0, i[:, None].expand(4, 2)), [(3, 2)]),
@@ -18,6 +23,16 @@ CALLS = {
     "index_add_view": lambda lib, i: (lambda x, s: (lib.index_add_((y := x * 1)[1], 0, i, s), y)[1], [(2, 3), (4,)]),
     "scatter_add": lambda lib, i: (lambda x, s: lib.scatter_add(x, 0, i, s), [(3,), (4,)]),
     "scatter_add_": lambda lib, i: (lambda x, s: lib.scatter_add_(x * 1, 0, i, s), [(3,), (4,)]),
+    "scatter": lambda lib, i: (lambda x, s: lib.scatter(x, 0, unique(i), s), [(3,), (2,)]),
+    "scatter_value": lambda lib, i: (lambda x: lib.scatter_(x * 1, 0, i[:1], 2.0), [(3,)]),
+    "index_copy": lambda lib, i: (lambda x, s: lib.index_copy(x, 1, unique(i), s), [(2, 3), (2, 2)]),
+    "index_copy_0d": lambda lib, i: (lambda x, s: lib.index_copy_(x * 1, 0, i[0], s), [(3,), ()]),
+    "index_fill": lambda lib, i: (lambda x: lib.index_fill(x, 0, i[:1], 2.0), [(3, 2)]),
+    "index_fill_tensor": lambda lib, i: (lambda x, v: lib.index_fill_(x * 1, -1, i, v), [(2, 4), ()]),
+    "index_put": lambda lib, i: (lambda x, v: lib.index_put(x, (unique(i),), v), [(3, 2), (2,)]),
+    "index_put_sum": lambda lib, i: (lambda x, v: lib.index_put_(x * 1, (i[:, None], i - 3), v, True), [(3, 3), (4,)]),
+    "put": lambda lib, i: (lambda x, s: lib.put(x, unique(i), s), [(2, 2), (1, 2)]),
+    "put_sum": lambda lib, i: (lambda x, s: lib.put_(x * 1, i.view(2, 2), s, True), [(3,), (4,)]),
     "repeat": lambda lib, i: (lambda x: lib.repeat(x, (2, 1, 3)), [(2, 2)]),
     "repeat_0d": lambda lib, i: (lambda x: lib.repeat(x, ()), [()]),
     "cat": lambda lib, i: (lambda *parts: lib.cat(parts, -1), [(2, 1), (0,), (2, 3)]),
@@ -49,6 +64,70 @@ def test_first_second_and_forward_derivatives_are_pytorchs(name, dtype):
     want = derivatives(Stock(), name, dtype)
     with served():
         torch.testing.assert_close(derivatives(restride, name, dtype), want)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax", "amin"])
+def test_gradients_of_reductions_with_ties_and_zeros_are_pytorchs(reduce, include_self, in_place):
+    index, weights = ids(5, 9), rand(6, 4, dtype=torch.float64)
+    base, source = ((ids(4, count, 4) - 1).double().requires_grad_() for count in (6, 9))
+    calls = [("scatter_reduce", index[:, None].expand(9, 4)), ("scatter_reduce", ids(5, 9, 4)), ("index_reduce", index)]
+    for name, index in calls[: 2 if reduce == "sum" else 3]:
+        results = [
+            getattr(library, name + "_" * in_place)(base * 1, 0, index, source, reduce, include_self=include_self)
+            for library in (Stock(), restride)
+        ]
+        want = torch.autograd.grad(results[0], (base, source), weights)
+        with served():
+            torch.testing.assert_close(torch.autograd.grad(results[1], (base, source), weights), want)
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize("reduce", ["mean", "prod", "amax"])
+def test_second_and_forward_derivatives_of_reductions_match_finite_differences(reduce, include_self):
+    index = torch.tensor([0, 1, 0, 1, 2]).to(rand().device)
+    base, source = rand(4, dtype=torch.float64), rand(5, dtype=torch.float64)
+    if reduce == "prod":
+        source[:3] = 0  # two zeros in one product, and one in another
+
+    def function(base, source):
+        return restride.index_reduce(base, 0, index, source, reduce, include_self=include_self)
+
+    inputs, options = (base.requires_grad_(), source.requires_grad_()), {"fast_mode": True, "nondet_tol": 1e-12}
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(function, inputs, **options)
+
+
+@pytest.mark.parametrize("by_frequency", [False, True])
+def test_the_derivatives_of_an_embeddings_gradient_match_finite_differences(by_frequency):
+    index, grad = ids(3, 2, 3), rand(2, 3, 2, dtype=torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda grad: restride.embedding_dense_backward(grad, index, 4, 1, by_frequency),
+        grad,
+        check_forward_ad=True,
+        fast_mode=True,
+    )
+
+
+def test_a_mean_over_a_hub_has_the_right_gradient_in_16_bits():
+    source, index = rand(512, 8, dtype=torch.bfloat16).requires_grad_(), ids(1, 512, 1).expand(512, 8)
+    restride.scatter_reduce(source[:1].detach(), 0, index, source, "mean", include_self=False).sum().backward()
+    assert (source.grad == 1 / 512).all()
+
+
+def test_a_leaf_is_not_reduced_in_place():
+    leaf = rand(3).zero_().requires_grad_()
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        restride.scatter_reduce_(leaf, 0, ids(3, 4), rand(4).abs(), "amax")
+    assert not leaf.any()
+
+
+def test_scatter_with_reduce_has_no_derivative_as_in_pytorch():
+    for library in (Stock(), restride):
+        result = library.scatter(rand(3).requires_grad_(), 0, ids(3, 2), 2.0, reduce="multiply")
+        with pytest.raises(RuntimeError, match="derivative"):
+            result.sum().backward()
 
 
 def test_backward_runs_our_kernels_and_sums_in_fp32():

@@ -76,7 +76,7 @@ def test_a_bad_index_raises_under_the_interpreter(name, kind):
         ("atomics_rows", "bound"),
         ("owners_many", "negative"),
         ("spares_flat_index", "negative"),
-        ("writes_in_a_window", "bound"),
+        ("writes_sampled", "bound"),
         ("segments_two_indices", "bound"),
         ("segments_dense", "huge"),
     ],

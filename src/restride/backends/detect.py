@@ -16,7 +16,15 @@ VENDORS = (nvidia,)
 REFERENCE = nvidia.PROFILE
 
 INTERPRETER = replace(
-    REFERENCE, name="interpreter", device_type="cpu", dispatch_key="CPU", min_bytes=0, min_bytes_per_input=0
+    REFERENCE,
+    name="interpreter",
+    device_type="cpu",
+    dispatch_key="CPU",
+    min_bytes=0,
+    min_bytes_per_input=0,
+    # Each program takes milliseconds here, and these two decide how many some schedules have.
+    max_owner_entries=256,
+    samples=128,
 )
 
 NO_BACKEND = (

@@ -41,13 +41,15 @@ class Backend:
     transposing: Tile
     staged: Tile  # `warps` is the least; a long row takes more
     scanned: Tile  # the same
+    lines: Tile  # the same
+    radix: Tile  # `depth` is the most; a short index takes less
     segments: Tile
-    small_segments: Tile  # for a call below `max_latency_bytes`
     owners: Tile
-    chunk_length: int  # entries of one target that a program combines before others must help
+    chunk_length: int  # entries of one target that a program combines before others must help; at least so many
     chunk_depth: int
-    samples: int  # entries that are drawn to find the target's busy lines
-    write_window: int  # successors that a plain write is compared with
+    max_digit_bits: int  # per pass of the radix sort
+    samples: int  # entries that are drawn to find the target's busy places
+    max_streams: int  # stretches of a walk that are worked on at once
 
     # Where one schedule overtakes another.
     max_join_launches: int  # more than this, and a table is cheaper
@@ -56,8 +58,9 @@ class Backend:
     max_pairwise_length: int  # comparing every pair of entries on the axis is quadratic
     max_pairs: int  # a call with fewer may have a longer axis
     max_counted_entries: int  # sorting by counting is quadratic, but takes one launch
-    max_latency_bytes: int  # a smaller call takes as long as its slowest program
-    min_queued_entries: int  # fewer atomics or stores on one line are over before they could be spread
+    max_sorted_line: int  # entries that one program can sort
+    min_line_entries: int  # a smaller call does not repay the seconds that such a program takes to compile
+    min_queue_length: int  # fewer accesses to one line of memory are over before they could be spread
     max_queued_lines: int  # more lines keep every slice of the cache busy, whatever the ids are
     min_sorted_row_bytes: int  # narrower rows cost less to add atomically than to sort
     min_sorted_bytes: int  # and so do smaller calls

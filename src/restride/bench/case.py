@@ -16,6 +16,8 @@ class Case:
     deterministic: bool = False
     sums: bool = False  # floats are added in some order: compare with float64, not bit for bit
     in_place: bool = False
+    reference: Callable[..., Tensor] | None = None  # a quicker way to the same result
+    peers: tuple[str, ...] | None = None  # the only ones worth timing
 
 
 def stored(value: Any) -> int:

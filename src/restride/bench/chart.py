@@ -20,7 +20,7 @@ STYLES = {
 
 def draw(report: Report, path: Path) -> None:
     # Small cases have no floor. If they are all there is, they are drawn in microseconds.
-    floored = [case for case in report.cases if case.floor_us]
+    floored = [case for case in report.workloads or report.cases if case.floor_us]
     cases = floored or report.cases
     figure = Figure(figsize=(8.5, 1.6 + 0.24 * len(cases)), layout="constrained")
     axes = figure.subplots()

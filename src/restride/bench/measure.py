@@ -102,7 +102,7 @@ def copy_bytes_per_us() -> float:
 
 def expected(case: Case) -> Tensor:
     """PyTorch's result, in float64 for sums."""
-    return case.call(*_fresh(case, torch.float64 if case.sums else None))
+    return (case.reference or case.call)(*_fresh(case, torch.float64 if case.sums else None))
 
 
 def error(case: Case, got: Tensor, want: Tensor) -> float:
@@ -130,6 +130,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
     by_wall_clock = name.startswith("small.")
     floor = None if by_wall_clock else round((case.moved or stored(case.args) + written) / bandwidth, 1)
     result = Result(name, floor)
+    peers = [peer for peer in peers if case.peers is None or peer in case.peers]
     if isinstance(case.args[0], list) and len(case.args[0]) > MAX_COMPILED_INPUTS:
         peers = [peer for peer in peers if peer != "compile"]
     for contender in ("restride", *peers):

@@ -1,6 +1,7 @@
 """A benchmark run as data, and as a table."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from statistics import geometric_mean
 from typing import Any
@@ -52,8 +53,22 @@ class Report:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return f"{self.device}, {versions}, copy {self.copy_tb_per_s:.2f} TB/s"
 
+    @property
+    def workloads(self) -> list[Result]:
+        """The cases outside the skew sweep, which is compared with itself and not with a floor."""
+        return [case for case in self.cases if not case.name.startswith("skew.")]
+
+    def sweep(self) -> dict[tuple[str, str], dict[str, Result]]:
+        """The sweep's cases by kind and width, and then by their ids."""
+        found: dict[tuple[str, str], dict[str, Result]] = {}
+        for case in self.cases:
+            if case.name.startswith("skew."):
+                _, kind, width, ids = case.name.split(".")
+                found.setdefault((kind, width), {})[ids] = case
+        return found
+
     def ratios(self, contender: str) -> list[float]:
-        return [ratio for case in self.cases if (ratio := case.over_floor(contender))]
+        return [ratio for case in self.workloads if (ratio := case.over_floor(contender))]
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -76,11 +91,11 @@ def plain_table(texts: list[str], numbers: list[str]) -> Table:
 def show(report: Report) -> None:
     contenders, output = report.contenders, console()
     table = plain_table(["case", "schedule"], ["floor µs", *contenders, "x floor", "extra MB"])
-    for case in report.cases:
+    for case in report.workloads:
         extra = None if case.extra_bytes is None else case.extra_bytes / 1e6
         times = (_cell(value, 0 if case.floor_us else 1) for value in (case.floor_us, *map(case.us, contenders)))
         table.add_row(case.name, case.schedule, *times, _cell(case.over_floor("restride"), 2), _cell(extra, 1))
-    output.print(report.title, table)
+    output.print(report.title, *(filled for filled in (table, _sweep_table(report)) if filled.rows))
     for contender in contenders:
         if ratios := report.ratios(contender):
             output.print(
@@ -93,6 +108,30 @@ def show(report: Report) -> None:
         for contender, timing in case.timings.items():
             if timing.problem:
                 output.print(f"{case.name}: {contender} {timing.problem}")
+
+
+def _sweep_table(report: Report) -> Table:
+    """restride's µs for each kind of ids; then the worst ratios to uniform ids, and to the default mode."""
+    sweep = report.sweep()
+    skews = list(dict.fromkeys(ids for cases in sweep.values() for ids in cases))
+    table = plain_table(["skew", "width", "schedule"], ["eager", *skews, "x uniform", "x default", "extra MB"])
+    for (kind, width), cases in sweep.items():
+        first, times = next(iter(cases.values())), {ids: case.us("restride") for ids, case in cases.items()}
+        default = sweep.get((kind.removesuffix("_deterministic"), width), {}) if "_deterministic" in kind else {}
+        table.add_row(
+            kind,
+            width,
+            first.schedule,
+            *(_cell(us, 0) for us in (first.us("eager"), *map(times.get, skews))),
+            _worst((us, times.get("uniform")) for us in times.values()),
+            _worst((times.get(ids), case.us("restride")) for ids, case in default.items()),
+            _cell(max(case.extra_bytes or 0 for case in cases.values()) / 1e6, 1),
+        )
+    return table
+
+
+def _worst(pairs: Iterable[tuple[float | None, float | None]]) -> str:
+    return _cell(max((us / other for us, other in pairs if us and other), default=None), 2)
 
 
 def _cell(value: float | None, decimals: int) -> str:

@@ -13,10 +13,12 @@ from rich.progress import MofNCompleteColumn, Progress
 import restride
 from restride.backends import detect
 from restride.bench import measure, report
+from restride.bench.skew import SWEEP
 from restride.bench.workloads import WORKLOADS
 from restride.cli.errors import UserError
 from restride.cli.info import device_name, triton_version
 
+CASES = WORKLOADS | SWEEP
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 
@@ -50,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
             task = progress.add_task("", total=len(names))
             for name in names:
                 progress.update(task, description=f"{name:<36}")
-                results.cases.append(measure.compare(name, WORKLOADS[name], peers, bandwidth, options.min_bytes))
+                results.cases.append(measure.compare(name, CASES[name], peers, bandwidth, options.min_bytes))
                 progress.advance(task)
     finally:  # an interrupted run keeps what it measured
         if results.cases:
@@ -70,7 +72,7 @@ def _publish(results: report.Report, options: argparse.Namespace) -> None:
 
 def _chosen_cases(pattern: str) -> list[str]:
     try:
-        names = list(filter(re.compile(pattern).search, WORKLOADS))
+        names = list(filter(re.compile(pattern).search, CASES))
     except re.error as error:
         raise UserError(f"--only {pattern!r} is not a regular expression: {error}") from None
     if not names:

@@ -16,7 +16,7 @@ from restride.errors import Invalid, Unsupported
 from restride.kernels.emitter import bind
 from restride.ops import OPERATORS, Operator
 from restride.planner import make_plan
-from restride.planner.plan import Launch, Sort
+from restride.planner.plan import Launch
 from restride.runtime import private
 
 BY_OVERLOAD = {overload: operator for operator in OPERATORS.values() for overload in operator.overloads}
@@ -95,10 +95,7 @@ def _routing_note(operator: Operator, args: Any, kwargs: Any, backend: Backend, 
     return " (below min_bytes: the drop-in leaves this call to PyTorch)" if small else ""
 
 
-def _describe(step: Launch | Sort, backend: Backend) -> Iterator[str]:
-    if isinstance(step, Sort):
-        yield f"  torch.sort of {step.length:,} {step.keys.dtype.name} keys"
-        return
+def _describe(step: Launch, backend: Backend) -> Iterator[str]:
     transfer, tiling, bound = step.transfer, step.tiling, bind(step, backend.max_programs)
     role = "joined" if transfer.spans else "indexed"
     special = "" if transfer.axis is None else f", {role} on axis {transfer.axis}"

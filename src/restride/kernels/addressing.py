@@ -26,7 +26,12 @@ class Addressing:
         structure, tiling = self._structure, self._tiling
         parts = ["row_tile"] if structure.one_column_tile else ["column_tile", "row_tile"]
         parts = [*(reversed(parts) if tiling.slabs else parts), *(["outer"] if self._outer else [])]
-        lines = _peel(tile, [(part, f"{part}s") for part in parts])
+        lines = []
+        if "streams" in dict(structure.numbers):
+            lines += _peel(tile, [("stream", "streams"), ("turn", "turns")])
+            lines.append(f"dealt = tl.where(turn < turns, stream * turns + turn, {tile})")
+            tile = "dealt"
+        lines += _peel(tile, [(part, f"{part}s") for part in parts])
         lines += self._split("outer", self._outer)
         row_tile = tile if len(parts) == 1 else "row_tile"
         lines.append(f"row = {row_tile} * {tiling.height} + tl.arange(0, {tiling.height})[:, None]")
@@ -106,6 +111,7 @@ class Addressing:
         checked: bool = True,
         at: str | None = None,
         row: str = "row",
+        scattered: bool = False,
     ) -> str:
         """Lines that set `name` to the coordinate that the indices lead to, and `name_valid` to whether they do."""
         dtype = dtype or ("tl.int64" if self._structure.wide_offsets else "tl.int32")
@@ -113,7 +119,7 @@ class Addressing:
         for view, digits, wraps in self._structure.indices:
             own, bound = (f"{name}_{view}", f"{view}_bound") if digits else (name, "bound")
             inside = mask or self.mask(view).replace("None", "column >= 0")
-            flags = ", wraps=True" * wraps + ", checked=False" * (not checked)
+            flags = ", wraps=True" * wraps + ", checked=False" * (not checked) + ", scattered=True" * scattered
             pointers = f"{view} + {self.offset(view, at, row)}"
             lines.append(f"{own}, {own}_valid = load_index({pointers}, {inside}, {bound}, {dtype}{flags})")
             lines += _peel(own, [(f"{own}_{digit}", f"{view}_length{digit}") for digit in reversed(range(digits))])

@@ -29,12 +29,13 @@ def load_index(
     dtype: tl.constexpr,
     wraps: tl.constexpr = False,
     checked: tl.constexpr = True,
+    scattered: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The ids, and which are in range. A bad one reads as 0, so that it cannot stray, and fails the assert.
 
     An assert is a branch that later loads wait behind, so a second look at the same ids is not `checked`.
     """
-    ids = tl.load(pointers, mask=mask, other=0).to(tl.int64)
+    ids = (load_scattered(pointers, mask) if scattered else tl.load(pointers, mask=mask, other=0)).to(tl.int64)
     if wraps:
         ids += tl.where(ids < 0, bound, 0)
     valid = ids.to(tl.uint64) < bound.to(tl.uint64)  # a negative id is a huge unsigned one
@@ -47,8 +48,14 @@ def load_index(
 def load_scattered(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
     tile, inside = tl.broadcast(pointers, mask)
-    flat = tl.load(tl.reshape(tile, (tile.numel,)), mask=tl.reshape(inside, (tile.numel,)))
+    flat = tl.load(tl.reshape(tile, (tile.numel,)), mask=tl.reshape(inside, (tile.numel,)), other=0)
     return tl.reshape(flat, tile.shape)
+
+
+@triton.jit
+def store_scattered(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """The same for a store, whose three tiles have one shape."""
+    tl.store(tl.reshape(pointers, (mask.numel,)), tl.reshape(values, (mask.numel,)), tl.reshape(mask, (mask.numel,)))
 
 
 @triton.jit
@@ -161,3 +168,37 @@ def spread_point(number: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Points below `count` that follow no stride of a tensor's: multiples of the golden ratio, around a circle."""
     turn = (number.to(tl.uint64) * 0x9E3779B9) & 0xFFFFFFFF
     return ((turn * count.to(tl.uint64)) >> 32).to(count.dtype)
+
+
+@triton.jit
+def sort_rows(tile: tl.tensor, bits: tl.constexpr, threads: tl.constexpr) -> tl.tensor:
+    """A bitonic sort of rows of 2**bits integers, which were dealt to `threads` threads in turn.
+
+    Most exchanges are between near neighbours in the result. So those are the elements that one thread holds,
+    which takes half the instructions of `tl.sort`.
+    """
+    turns: tl.constexpr = tile.shape[1] // threads if tile.shape[1] > threads else 1
+    dealt = tl.arange(0, tile.shape[1])[None, :]
+    place = dealt % threads * turns + dealt // threads
+    for phase in tl.static_range(1, bits + 1):
+        descending = 0 - ((place >> phase) & 1)  # complemented, such stretches ascend like the others
+        tile ^= descending
+        for bit in tl.static_range(phase - 1, -1, -1):
+            tile = exchange(tile, (threads << bit) if (1 << bit) < turns else (1 << bit) // turns)
+        tile ^= descending
+    by_turn = tl.reshape(tile, (tile.shape[0], turns, tile.shape[1] // turns))
+    return tl.reshape(tl.permute(by_turn, (0, 2, 1)), tile.shape)
+
+
+@triton.jit
+def exchange(tile: tl.tensor, distance: tl.constexpr) -> tl.tensor:
+    """Put in order each two elements that lie `distance` apart.
+
+    None of the reshaping moves data. With more than one axis beside the pairs', a sum across warps would
+    lay its shared memory out so that all of a warp's accesses fall in one or two banks.
+    """
+    groups: tl.constexpr = tile.numel // (2 * distance)
+    pairs = tl.reshape(tl.permute(tl.reshape(tile, (groups, 2, distance)), (1, 0, 2)), (2, groups * distance))
+    other = tl.sum(pairs, 0, keep_dims=True) - pairs
+    pairs = tl.where(tl.arange(0, 2)[:, None] == 1, tl.maximum(pairs, other), tl.minimum(pairs, other))
+    return tl.reshape(tl.permute(tl.reshape(pairs, (2, groups, distance)), (1, 0, 2)), tile.shape)

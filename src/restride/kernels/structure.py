@@ -182,7 +182,10 @@ class Arguments:
         self._add("column_count", launch.column_count, wide, multiple(tiling.columns, launch.column_count))
         self._add_divisor("row_tiles", ceil_div(launch.row_count, tiling.height))
         self._add_divisor("column_tiles", ceil_div(launch.column_count, tiling.width))
-        whole_axis = [transfer.axis] if launch.template in ("staged", "scanned") else []
+        if launch.streams > 1:
+            self._add_divisor("streams", launch.streams)
+            self._add("turns", self.tile_count // launch.streams, wide)
+        whole_axis = [transfer.axis] if launch.template in ("staged", "scanned", "lines") else []
         for axis, length in enumerate(transfer.shape):
             self._add_divisor(f"length{axis}", length, multiple(whole_axis, length) if axis == transfer.axis else 1)
         if transfer.indices:

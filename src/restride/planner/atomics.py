@@ -4,24 +4,21 @@ from dataclasses import replace
 from math import prod
 
 from restride.backends.profile import Backend
-from restride.ir.arithmetic import INT32_LIMIT, ceil_div
+from restride.ir.arithmetic import INT32_LIMIT, power_below
 from restride.ir.dtypes import INT32, INT64, DType, accumulator, word
 from restride.ir.reduction import SUM, Update, identity
-from restride.ir.simplify import simplify
-from restride.ir.transfer import Transfer, View
-from restride.planner.entries import entry_axes, in_place, numbering, rivals
-from restride.planner.moves import plan_move
-from restride.planner.plan import Launch, Plan, Tiling
+from restride.ir.simplify import simplify, split_lanes
+from restride.ir.transfer import Transfer, View, power_dividing
+from restride.planner.entries import entry_axes, in_place, numbering, rival_axes, rivals
+from restride.planner.moves import MAX_SLAB_LINES, plan_move
+from restride.planner.plan import Launch, Plan
+from restride.planner.queues import in_streams, with_spares, with_winners
 from restride.planner.tiles import flat, flat_scalars
-
-SAMPLES_PER_PROGRAM = 8
-LEAST_HITS = 4  # a line that is drawn less often takes too small a share of the entries to hold the others up
 
 
 def plan_writes(plan: Plan, transfer: Transfer) -> None:
-    window = plan.backend.write_window if _may_queue(transfer, plan.backend) else 0
-    walk = flat(in_place(plan, transfer), plan.backend, plan.backend.vectors if window else None)
-    plan.steps.append(Launch("writes", "writes", *walk, options={"window": window}))
+    walk = flat(_in_slabs(in_place(plan, transfer), plan.backend), plan.backend)
+    plan.steps += with_winners(plan, in_streams(Launch("writes", "writes", *walk), plan.backend))
 
 
 def cell_type(transfer: Transfer) -> DType:
@@ -71,53 +68,22 @@ def _in_scratch(plan: Plan, transfer: Transfer, dtype: DType, update: Update) ->
 def _atomics(plan: Plan, transfer: Transfer) -> None:
     backend = plan.backend
     vectors = transfer.target.dtype.name in backend.vector_atomic_types
-    launch = Launch("atomics", "atomics", *(flat if vectors else flat_scalars)(transfer, backend))
-    plan.steps += _with_spares(plan, launch) if _may_queue(transfer, backend) else [launch]
+    launch = Launch("atomics", "atomics", *(flat if vectors else flat_scalars)(_in_slabs(transfer, backend), backend))
+    plan.steps += with_spares(plan, in_streams(launch, backend))
 
 
-def _may_queue(transfer: Transfer, backend: Backend) -> bool:
-    """Whether some ids would send many accesses to a few lines of memory, each of which serves them in turn."""
-    lines, last = prod(transfer.shape) // rivals(transfer), transfer.rank - 1
-    if last != transfer.axis and transfer.target.strides[last] == 1:
-        length = transfer.shape[last]
-        lines = lines // length * ceil_div(length * transfer.target.dtype.size, backend.line_bytes)
-    return rivals(transfer) >= backend.min_queued_entries and lines <= backend.max_queued_lines
-
-
-def _with_spares(plan: Plan, atomics: Launch) -> list[Launch]:
-    """Atomics whose time does not depend on the ids.
-
-    Note [Spares]
-    A first launch draws some points of the walk, and sorts the lines of the target that they update. Each
-    sample brings a spare line in scratch. Atomics for a line that was drawn often go to its spares instead,
-    of which a busier line has more, so that every line gets about the same small share. A last launch folds
-    the spares into the target. The samples decide only how long this takes, never what it computes.
-    """
-    transfer, backend, samples = atomics.transfer, plan.backend, plan.backend.samples
-    dtype, samplers = transfer.target.dtype, samples // SAMPLES_PER_PROGRAM
-    line = backend.line_bytes // dtype.size
-    lines, spares = plan.scratch(INT64 if atomics.wide_offsets else INT32, samples), plan.scratch(dtype, samples * line)
-    copies = plan.scratch(INT32, samples)  # of the line at this place; 0 if it is not busy
-    flags = plan.scratch(word(1), samplers)  # whether each program drew a busy line; read back as words
-    views = {"lines": lines, "copies": copies, "flags": flags, "spares": spares}
-    options = {"samples": samples, "line": line}
-    sample = replace(
-        atomics,
-        schedule="sample",
-        template="sample",
-        tiling=atomics.tiling._replace(height=SAMPLES_PER_PROGRAM),
-        views=views,
-        numbers={"point_count": atomics.row_count},
-        options={**options, "least_hits": LEAST_HITS},
-        rows=samples,
-    )
-    views, options = {**views, "flags": flags._replace(dtype=INT32)}, {**options, "flag_words": samplers // INT32.size}
-    back = Transfer(
-        (samples, line), transfer.target.strided((line, 1)), (spares.strided((line, 1)),), update=transfer.update
-    )
-    tiling = Tiling((0,), (1,), SAMPLES_PER_PROGRAM, line, backend.vectors.warps)
-    return [
-        sample,
-        replace(atomics, views=views, options=options),
-        Launch("fold", "fold", back, tiling, {"lines": lines}),
-    ]
+def _in_slabs(transfer: Transfer, backend: Backend) -> Transfer:
+    """An id per element, on an outer axis of a target that outgrows the cache: take a slab of columns at a time."""
+    last, size = transfer.rank - 1, transfer.target.dtype.size
+    if last == transfer.axis or not transfer.index_varies(last) or transfer.target.strides[last] != 1:
+        return transfer
+    assert transfer.axis is not None
+    fitting = power_below(min(backend.cache_bytes // transfer.bound, MAX_SLAB_LINES * backend.line_bytes) // size)
+    width = power_dividing(fitting, transfer.shape[last])
+    if (
+        prod(transfer.target_shape[transfer.axis :]) * size <= backend.cache_bytes
+        or width * size < backend.sector_bytes
+    ):
+        return transfer
+    first = min(rival_axes(transfer))
+    return split_lanes(transfer, width).along((*range(first), last, *range(first, last), last + 1))

@@ -22,14 +22,16 @@ SCRATCH_PER_ENTRY = 32  # bytes; about what a sort takes
 
 
 def entry_axes(transfer: Transfer) -> tuple[int, ...]:
-    return tuple(
-        a for a in range(transfer.rank) if a == transfer.axis or transfer.is_pooled(a) or transfer.index_varies(a)
-    )
+    return tuple(axis for axis in range(transfer.rank) if axis in rival_axes(transfer) or transfer.index_varies(axis))
+
+
+def rival_axes(transfer: Transfer) -> tuple[int, ...]:
+    """The axes along which entries can have one owner."""
+    return tuple(axis for axis in range(transfer.rank) if axis == transfer.axis or transfer.is_pooled(axis))
 
 
 def rivals(transfer: Transfer) -> int:
-    """The most entries that can have one owner."""
-    return transfer.count(axis for axis in range(transfer.rank) if axis == transfer.axis or transfer.is_pooled(axis))
+    return transfer.count(rival_axes(transfer))
 
 
 def feature_axes(transfer: Transfer) -> tuple[int, ...]:

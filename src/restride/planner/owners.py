@@ -2,6 +2,7 @@
 
 from math import isqrt
 
+from restride.backends.profile import Backend
 from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.transfer import Transfer
 from restride.planner.entries import column_axes, entry_axes, feature_axes, in_place
@@ -14,8 +15,8 @@ NARROW_COLUMNS = 16  # a sector of those
 ENTRIES_PER_LANE = 32  # at most: each has a bit of one word
 
 
-def owner_tiling(plan: Plan, transfer: Transfer) -> Tiling | None:
-    backend, entries = plan.backend, entry_axes(transfer)
+def owner_tiling(backend: Backend, transfer: Transfer) -> Tiling | None:
+    entries = entry_axes(transfer)
     if len(entries) > 1 or transfer.count(entries) > backend.max_owner_entries:
         return None
     columns, rule = column_axes(transfer), backend.owners

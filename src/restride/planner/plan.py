@@ -45,6 +45,7 @@ class Launch:
     options: Mapping[str, Hashable] = field(default_factory=dict)  # compiled in
     rows: int | None = None  # how many, where that is not the size of their axes
     columns: int | None = None
+    streams: int = 1  # tiles are dealt out in turn from so many stretches of the walk
     reach: int = 0  # the largest offset into `views`
 
     @property
@@ -84,23 +85,10 @@ class Launch:
         return self.wide_counts or max(self.transfer.reach(), self.reach) >= INT32_LIMIT
 
 
-class Sort(NamedTuple):
-    """A stable sort of `count` keys by PyTorch, which also writes where each one came from."""
-
-    keys: View
-    sorted_keys: View
-    order: View
-    length: int
-
-    @property
-    def schedule(self) -> str:
-        return "sort"
-
-
 @dataclass
 class Plan:
     backend: Backend
-    steps: list[Launch | Sort] = field(default_factory=list)
+    steps: list[Launch] = field(default_factory=list)
     scratch_bytes: int = 0
 
     def scratch(self, dtype: DType, length: int, strides: tuple[int, ...] = ()) -> View:

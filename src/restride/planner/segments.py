@@ -1,4 +1,4 @@
-"""Updates over sorted entries: by owner for rows, by a scan along the contiguous axis."""
+"""Updates over sorted entries, in which each owner combines its own run."""
 
 from dataclasses import replace
 from math import prod
@@ -9,7 +9,6 @@ from restride.ir.dtypes import accumulator
 from restride.ir.simplify import lanes
 from restride.ir.transfer import Transfer, View, dense_strides
 from restride.planner.entries import (
-    SCRATCH_PER_ENTRY,
     column_axes,
     entry_axes,
     feature_axes,
@@ -19,25 +18,25 @@ from restride.planner.entries import (
 )
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import Runs, plan_runs
-from restride.planner.tiles import covering_width, staging_capacity, staging_warps, threads
+from restride.planner.tiles import covering_width, threads
 
-MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
 UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors
+TOTALS_PER_ENTRY = 16  # bytes of partial totals
 SCRATCH_ALLOWANCE = 16 << 20  # bytes, whatever the index: with less, chunks get long enough to hold a call up
 
 
 def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
     """Sort the entries by key; then each owner combines its run, with help if that is long."""
     backend, entries = plan.backend, entry_axes(transfer)
-    # A small call is over before a long run would be, unless each step of that run takes many entries.
-    small = prod(transfer.shape) * transfer.target.dtype.size < backend.max_latency_bytes
-    rule, count = backend.small_segments if small else backend.segments, lanes(transfer)
+    rule, count = backend.segments, lanes(transfer)
     columns = column_axes(transfer)
     elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
+    if transfer.count(columns) % (2 * elements) == 0:  # with few entries to an owner, starting programs is the limit
+        rule, elements = rule._replace(warps=2 * rule.warps), 2 * elements
     width = covering_width(transfer.count(columns), elements // rule.warps, elements)
     tiling = Tiling(entries, columns, elements // width, width, rule.warps)
 
-    runs, chunk = plan_runs(plan, transfer, dense), _chunk_length(transfer, backend, small)
+    runs, chunk = plan_runs(plan, transfer, dense), _chunk_length(transfer, backend)
     transfer = transfer if dense else in_place(plan, transfer)
     launch = Launch(
         "segments",
@@ -54,11 +53,11 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
     plan.steps.append(replace(launch, views=views, options=options, reach=reach))
 
 
-def _chunk_length(transfer: Transfer, backend: Backend, small: bool) -> int:
+def _chunk_length(transfer: Transfer, backend: Backend) -> int:
     """Very wide rows take longer chunks, which keeps their partial totals in proportion to the index."""
     source_bytes = prod(transfer.shape) * accumulator(transfer.target.dtype).size
-    budget = max(SCRATCH_PER_ENTRY * transfer.count(entry_axes(transfer)), SCRATCH_ALLOWANCE)
-    return max(backend.chunk_length // (2 if small else 1), power_above(ceil_div(source_bytes, budget)))
+    budget = max(TOTALS_PER_ENTRY * transfer.count(entry_axes(transfer)), SCRATCH_ALLOWANCE)
+    return max(backend.chunk_length, power_above(ceil_div(source_bytes, budget)))
 
 
 def _chunks(plan: Plan, segments: Launch, runs: Runs, chunk: int) -> tuple[list[View], int]:
@@ -87,32 +86,3 @@ def _chunks(plan: Plan, segments: Launch, runs: Runs, chunk: int) -> tuple[list[
         chunks = replace(segments, schedule="chunks", template="chunks", views=views, numbers=numbers)
         plan.steps.append(replace(chunks, options=options, rows=length, reach=reach))
     return levels, reach
-
-
-def scan_tiling(plan: Plan, transfer: Transfer) -> Tiling | None:
-    backend, last, features = plan.backend, transfer.rank - 1, feature_axes(transfer)
-    if transfer.axis != last or rivals(transfer) > transfer.shape[last] or transfer.count(features) < MIN_SCANNED_LINES:
-        return None
-    rule, longest = backend.scanned, power_above(max(transfer.shape[last], transfer.bound))
-    if longest > staging_capacity(backend, rule, accumulator(transfer.target.dtype).size):
-        return None
-    height = max(threads(backend, rule) * rule.depth // longest, 1)
-    return Tiling(
-        features, (last,), height, power_above(transfer.bound), staging_warps(backend, rule, height * longest)
-    )
-
-
-def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
-    """The index runs along the contiguous axis: put each line in key order on chip, and scan its runs."""
-    runs, entries = plan_runs(plan, transfer, dense=True), entry_axes(transfer)
-    line = runs.order.strided(dense_strides(transfer.shape, entries[:-1]))
-    launch = Launch(
-        "scanned",
-        "scanned",
-        transfer,
-        tiling,
-        views={**runs._asdict(), "line": line},
-        options={"span": power_above(transfer.shape[-1])},
-        columns=transfer.bound,
-    )
-    plan.steps.append(launch)

@@ -4,15 +4,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from restride.errors import Unsupported
-from restride.ir.arithmetic import INT32_LIMIT, power_below
-from restride.ir.dtypes import INT32, INT64, word
+from restride.ir.arithmetic import INT32_LIMIT, ceil_div, power_below
+from restride.ir.dtypes import INT32, INT64
 from restride.ir.transfer import Transfer, View
 from restride.planner.entries import entry_axes, numbering, owner_count
-from restride.planner.plan import Launch, Plan, Sort, Tiling
-from restride.planner.tiles import threads
+from restride.planner.plan import Launch, Plan, Tiling
+from restride.planner.tiles import flat_scalars
 
 MAX_ENTRIES = INT32_LIMIT - 2**16  # positions are int32, and a loop may overshoot the last one
 COUNTED_TILE = (8, 512)  # keys ranked by one program, and keys compared with them at a time
+OFFSETS_TILES = (8, 256), (4, 1024)  # digits summed by one program, and tiles at a time: for a few, and for many
+UNCACHED_DIGIT_BITS = 8
+WARPS, MOVING_WARPS = 4, 8
+# With eight, Triton 3.6 compiles `exchange` wrongly: it takes the last bit of a warp's number for the middle one.
+MAX_SORTING_WARPS = 4
 
 
 class Runs(NamedTuple):
@@ -23,35 +28,67 @@ class Runs(NamedTuple):
 
 def plan_runs(plan: Plan, transfer: Transfer, dense: bool) -> Runs:
     """Check the index, sort it stably and find its runs, in scratch proportional to the index."""
-    backend, axes, owners = plan.backend, entry_axes(transfer), owner_count(transfer)
-    count, rule = transfer.count(axes), backend.scalars
+    backend, owners = plan.backend, owner_count(transfer)
+    entries = transfer.along(entry_axes(transfer))
+    count = entries.count(range(entries.rank))
     if count > MAX_ENTRIES:
         raise Unsupported(f"this call must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
-    counted = count <= backend.max_counted_entries
-    # A radix sort takes a pass per byte of key. One more than the largest key must fit too.
-    key_type = next(word(size) for size in (4 if counted else 2, 4, 8) if owners < 2 ** (8 * size - 1))
-    unsorted, keys = plan.scratch(key_type, count), plan.scratch(key_type, count)
-    order = plan.scratch(INT32 if counted else INT64, count)
+    unsorted = plan.scratch(INT32 if owners < INT32_LIMIT else INT64, count)  # one more than the largest key fits too
+    target = unsorted.strided(numbering(entries, range(entries.rank)))
+    numbered = replace(entries, target=target, sources=(), base=None, scalar=None)
+    plan.steps.append(Launch("keys", "keys", *flat_scalars(numbered, backend)))
 
-    entries = transfer.along(axes)
-    every = tuple(range(entries.rank))
-    tiling = Tiling(every, (), threads(backend, rule) * rule.depth, 1, rule.warps)
-    numbered = replace(entries, target=unsorted.strided(numbering(entries, every)), sources=(), base=None, scalar=None)
-    plan.steps.append(Launch("keys", "keys", numbered, tiling))
-
-    def over(name: str, length: int, height: int, target: View, **views: View) -> Launch:
-        line = Transfer((length,), target.strided((1,)), ())
-        return Launch(name, name, line, Tiling((0,), (), height, 1, rule.warps), views, {"entry_count": count})
-
-    if counted:
-        ranks = over("count", count, COUNTED_TILE[0], keys, unsorted=unsorted, order=order)
+    if count <= backend.max_counted_entries:
+        keys, order = plan.scratch(unsorted.dtype, count), plan.scratch(INT32, count)
+        ranks = _over("count", keys, count, COUNTED_TILE[0], unsorted=unsorted, order=order)
         plan.steps.append(replace(ranks, options={"window": COUNTED_TILE[1]}))
     else:
-        plan.steps.append(Sort(unsorted, keys, order, count))
+        keys, order = _radix_sort(plan, unsorted, count, max((owners - 1).bit_length(), 1))
 
     length = owners + 1 if dense else count
     edges = plan.scratch(INT32, length)
-    search = over("edges", length, threads(backend, rule), edges, keys=keys)
-    numbers = {**search.numbers, "first_step": power_below(count)}
+    search = _over("edges", edges, length, WARPS * backend.warp_size, keys=keys)
+    numbers = {"entry_count": count, "first_step": power_below(count)}
     plan.steps.append(replace(search, numbers=numbers, options={"dense": dense}))
     return Runs(keys, order, edges)
+
+
+def _radix_sort(plan: Plan, keys: View, count: int, bits: int) -> tuple[View, View]:
+    """The sorted keys, and where each came from. Only the `bits` that a key can have are looked at.
+
+    Note [Radix sort]
+    Each pass sorts stably by one digit, the lowest first, in three launches. `rank` sorts each tile on chip
+    and notes where each digit's run ends in it. `offsets` sums those over the tiles, which gives how many
+    keys have a smaller digit, and how many with the same one lie in earlier tiles. `place` moves the runs
+    there. No step uses an atomic, so skewed keys take no longer than others.
+    """
+    backend, warps = plan.backend, min(plan.backend.radix.warps, MAX_SORTING_WARPS)
+    lanes = warps * backend.warp_size
+    # Longer tiles make longer runs to move, as long as there are enough of them to fill the device.
+    deepest = lanes * backend.radix.depth
+    height = deepest if count >= deepest * backend.busy_programs // 4 else deepest // 4
+    # Short runs are written a part of a sector at a time, which is dear once they outgrow the cache.
+    cached = count * (keys.dtype.size + INT32.size) <= backend.cache_bytes
+    passes = ceil_div(bits, backend.max_digit_bits if cached else min(backend.max_digit_bits, UNCACHED_DIGIT_BITS))
+    digit_bits, tiles = ceil_div(bits, passes), ceil_div(count, height)
+    radix, (digits, window) = 1 << digit_bits, OFFSETS_TILES[tiles > OFFSETS_TILES[0][1]]
+    ranked, bases = plan.scratch(INT32, tiles * height), plan.scratch(INT32, radix)
+    ends, shifts = plan.scratch(INT32, tiles * radix), plan.scratch(INT32, tiles * radix)
+    moved, orders = plan.scratch(keys.dtype, count), [plan.scratch(INT32, count) for _ in range(min(passes, 2))]
+    for number in range(passes):
+        rank = _over("rank", ranked, count, height, warps, keys=keys, ends=ends)
+        offsets = _over("offsets", bases, radix, digits, MOVING_WARPS, ends=ends, shifts=shifts)
+        views = {"keys": keys, "ranked": ranked, "bases": bases, "shifts": shifts, "order": orders[0]}
+        place = _over(
+            "place", moved, count, height, MOVING_WARPS, **views, **({"entries": orders[1]} if number else {})
+        )
+        numbers = {"radix": radix, "shift": number * digit_bits, "key_tiles": tiles}
+        options = {"threads": lanes, "window": window}
+        plan.steps += (replace(launch, numbers=numbers, options=options) for launch in (rank, offsets, place))
+        keys, moved, orders = moved, keys, orders[::-1]
+    return keys, orders[-1]
+
+
+def _over(name: str, target: View, length: int, height: int, warps: int = WARPS, **views: View) -> Launch:
+    """A launch over a plain array."""
+    return Launch(name, name, Transfer((length,), target.strided((1,)), ()), Tiling((0,), (), height, 1, warps), views)

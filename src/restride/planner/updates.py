@@ -8,9 +8,10 @@ from restride.ir.simplify import simplify
 from restride.ir.transfer import Transfer
 from restride.planner.atomics import cell_type, needs_scratch, plan_atomics, plan_writes
 from restride.planner.entries import SCRATCH_PER_ENTRY, entry_axes, in_place, owner_count, rivals
+from restride.planner.lines import line_tiling, plan_lines, plan_scan, scan_tiling
 from restride.planner.owners import owner_tiling, plan_owners
 from restride.planner.plan import Launch, Plan
-from restride.planner.segments import plan_scan, plan_segments, scan_tiling
+from restride.planner.segments import plan_segments
 from restride.planner.tiles import flat
 
 # Visiting every owner saves a copy of the base, but past this many owners per entry most have nothing to do.
@@ -23,16 +24,19 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     transfer, backend = simplify(transfer), plan.backend
     entries, owners = transfer.count(entry_axes(transfer)), owner_count(transfer)
     crowded = owners <= MAX_OWNERS_PER_ENTRY * entries and not transfer.has_gaps
-    scan = scan_tiling(plan, transfer) if crowded else None
+    scan = scan_tiling(backend, transfer) if crowded else None
     small = _is_small(transfer, backend)
     unordered = _may_be_unordered(transfer, backend, deterministic) and (small or not scan)
     atomics_win = unordered and (small or _is_narrow(transfer, backend))
+    lines = None if scan else line_tiling(backend, transfer, contested=unordered and transfer.is_arithmetic)
 
-    if unordered and not transfer.is_arithmetic:
+    if lines:
+        plan_lines(plan, transfer, lines, crowded)
+    elif unordered and not transfer.is_arithmetic:
         plan_writes(plan, transfer)
     elif atomics_win and not needs_scratch(transfer):
         plan_atomics(plan, transfer)
-    elif tiling := owner_tiling(plan, transfer):
+    elif tiling := owner_tiling(backend, transfer):
         plan_owners(plan, transfer, tiling)
     elif _has_few_pairs(transfer, backend):
         plan.steps.append(Launch("pairwise", "pairwise", *flat(in_place(plan, transfer), backend, backend.vectors)))
@@ -70,7 +74,10 @@ def _affords_scratch(transfer: Transfer, soon_rewritten: bool) -> bool:
 def _is_narrow(transfer: Transfer, backend: Backend) -> bool:
     """Whether an entry brings too few contiguous bytes to repay sorting it."""
     contiguous = transfer.rank - 1 not in entry_axes(transfer) and all(s.strides[-1] <= 1 for s in transfer.sources)
-    return not contiguous or transfer.shape[-1] * accumulator(transfer.target.dtype).size < backend.min_sorted_row_bytes
+    size = accumulator(transfer.target.dtype).size
+    # Atomics take about twice as long on a target that outgrows the cache.
+    cached = prod(transfer.target_shape) * size <= 2 * backend.cache_bytes
+    return not contiguous or transfer.shape[-1] * size < backend.min_sorted_row_bytes // (1 if cached else 2)
 
 
 def _is_small(transfer: Transfer, backend: Backend) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from restride.ir.transfer import SCRATCH, TABLE, View
+from restride.ir.transfer import TABLE, View
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import BoundKernel, bind
-from restride.planner.plan import Plan, Sort
+from restride.planner.plan import Plan
 from restride.runtime import code_cache, private
 
 # Asserts need `debug`, which would also check every integer operation for overflow.
@@ -33,10 +33,7 @@ class Program:
     def __init__(self, plan: Plan, device: torch.device, deterministic: bool) -> None:
         self.schedule = plan.schedule
         self._device, self._deterministic, self._scratch_bytes = device, deterministic, plan.scratch_bytes
-        self._steps = [
-            _Sorter(step) if isinstance(step, Sort) else _Launcher(bind(step, plan.backend.max_programs), device)
-            for step in plan.steps
-        ]
+        self._steps = [_Launcher(bind(step, plan.backend.max_programs), device) for step in plan.steps]
         module = torch.get_device_module(device)
         shared = device.type != "cpu" and module.device_count() > 1
         self._current_device = module.current_device if shared else None
@@ -97,19 +94,6 @@ class _Launcher:
             compiled = kernel(*pointers, *bound.scalars, num_warps=bound.warps, **COMPILE_OPTIONS)
         if not interpreted:
             self._relaunch = private.relauncher(compiled, bound.programs, self._device.index)
-
-
-class _Sorter:
-    def __init__(self, sort: Sort) -> None:
-        self._sort = sort
-
-    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> None:
-        *views, length = self._sort
-        keys, sorted_keys, order = (
-            tensors[SCRATCH].narrow(0, view.offset, length * view.dtype.size).view(getattr(torch, view.dtype.name))
-            for view in views
-        )
-        torch.sort(keys, stable=True, out=(sorted_keys, order))
 
 
 def _first_byte(tensor: Tensor, view: View) -> Tensor:

@@ -1,0 +1,70 @@
+"""Updates along the contiguous axis, whose lines fit on chip. See Note [Entries, owners and features]."""
+
+from math import prod
+
+from restride.backends.profile import Backend
+from restride.ir.arithmetic import power_above
+from restride.ir.dtypes import accumulator
+from restride.ir.transfer import Transfer, dense_strides
+from restride.planner.entries import entry_axes, feature_axes, in_place, rivals
+from restride.planner.plan import Launch, Plan, Tiling
+from restride.planner.sorting import MAX_SORTING_WARPS, plan_runs
+from restride.planner.tiles import staging_capacity, staging_warps, threads
+
+MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
+
+
+def scan_tiling(backend: Backend, transfer: Transfer) -> Tiling | None:
+    last, features = transfer.rank - 1, feature_axes(transfer)
+    if not _runs_along_lines(transfer) or transfer.count(features) < MIN_SCANNED_LINES:
+        return None
+    rule, longest = backend.scanned, power_above(max(transfer.shape[last], transfer.bound))
+    if longest > staging_capacity(backend, rule, accumulator(transfer.target.dtype).size):
+        return None
+    height = max(threads(backend, rule) * rule.depth // longest, 1)
+    return Tiling(
+        features, (last,), height, power_above(transfer.bound), staging_warps(backend, rule, height * longest)
+    )
+
+
+def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
+    """Lines share their index: sort it once, then put each line in key order on chip, and scan its runs."""
+    runs, entries = plan_runs(plan, transfer, dense=True), entry_axes(transfer)
+    line = runs.order.strided(dense_strides(transfer.shape, entries[:-1]))
+    launch = Launch(
+        "scanned",
+        "scanned",
+        transfer,
+        tiling,
+        views={**runs._asdict(), "line": line},
+        options={"span": power_above(transfer.shape[-1])},
+        columns=transfer.bound,
+    )
+    plan.steps.append(launch)
+
+
+def line_tiling(backend: Backend, transfer: Transfer, contested: bool) -> Tiling | None:
+    """`contested` says that atomics could serve the call, and they overtake the longest lines' scan."""
+    last, rule, span = transfer.rank - 1, backend.lines, power_above(transfer.shape[-1])
+    if not _runs_along_lines(transfer) or not last or prod(transfer.shape) < backend.min_line_entries:
+        return None
+    capacity = backend.stage_bytes // accumulator(transfer.target.dtype).size
+    longest = min(backend.max_sorted_line // (2 if contested else 1), capacity)
+    # An id and a position share a word, and padding takes the id past the last.
+    if not backend.max_pairwise_length < span <= longest or (transfer.bound + 1) * span > 2**31:
+        return None
+    height = max(threads(backend, rule) * rule.depth // span, 1)
+    warps = min(staging_warps(backend, rule, height * span), MAX_SORTING_WARPS)
+    return Tiling(tuple(range(last)), (last,), height, span, warps)
+
+
+def plan_lines(plan: Plan, transfer: Transfer, tiling: Tiling, dense: bool) -> None:
+    """Each line has an index of its own, and one program sorts it."""
+    options = {"threads": tiling.warps * plan.backend.warp_size}
+    plan.steps.append(
+        Launch("lines", "lines", transfer if dense else in_place(plan, transfer), tiling, options=options)
+    )
+
+
+def _runs_along_lines(transfer: Transfer) -> bool:
+    return transfer.axis == transfer.rank - 1 and rivals(transfer) == transfer.shape[-1]

@@ -1,0 +1,185 @@
+"""Updates whose ids pile up: they are right, they repeat, and the host neither waits for them nor learns from them."""
+
+import contextlib
+from functools import partial
+
+import pytest
+import torch
+from catalogue import QUEUED, SORTED, TINY_RADIX
+from harness import DEVICE, assert_same, assert_sum, check_sum, check_write, exact, ids, profile, rand, served
+
+import restride
+from restride.dispatch.call import PLANS
+
+aten = torch.ops.aten
+
+SKEWS = {
+    "uniform": lambda bound, *shape: ids(bound, *shape),
+    "ten": lambda bound, *shape: ids(10, *shape) * (bound // 10),
+    "half": lambda bound, *shape: ids(bound, *shape).where(ids(2, *shape) == 0, bound - 1),
+    "one": lambda bound, *shape: ids(1, *shape) + bound // 2,
+}
+
+
+def expanded(index, source):
+    return index[:, None].expand_as(source)
+
+
+def reducing(name, reduce, index_of=lambda index, source: index):
+    return lambda x, i, s: getattr(torch, name)(x, 0, index_of(i, s), s, reduce, include_self=reduce != "mean")
+
+
+# Each takes a base, an id for each row, and the rows.
+UPDATES = {
+    "index_add": lambda x, i, s: x.index_add(0, i, s),
+    "index_copy": lambda x, i, s: x.index_copy(0, i, s),
+    "index_fill": lambda x, i, s: x.index_fill(0, i, s[0, 0]),
+    "scatter": lambda x, i, s: x.scatter(0, expanded(i, s), s),
+    "scatter_by_element": lambda x, i, s: x.scatter(0, expanded(i, s).contiguous(), s),
+    "scatter_add": lambda x, i, s: x.scatter_add(0, expanded(i, s), s),
+    "scatter_add_by_element": lambda x, i, s: x.scatter_add(0, expanded(i, s).contiguous(), s),
+    "scatter_add_by_column": lambda x, i, s: x.T.scatter_add(1, expanded(i, s).T, s.T.contiguous()),
+    "scatter_multiply": lambda x, i, s: x.scatter(0, expanded(i, s), s, reduce="multiply"),
+    **{f"scatter_{how}": reducing("scatter_reduce", how, expanded) for how in ("sum", "mean", "prod", "amax", "amin")},
+    **{f"index_{how}": reducing("index_reduce", how) for how in ("mean", "prod", "amax", "amin")},
+    "index_put": lambda x, i, s: x.index_put((i,), s),
+    "index_put_sum": lambda x, i, s: x.index_put((i,), s, accumulate=True),
+    "put": lambda x, i, s: x.put(i, s[:, 0]),
+    "put_sum": lambda x, i, s: x.put(i, s[:, 0], accumulate=True),
+    "embedding": lambda x, i, s: aten.embedding_dense_backward(s, i, len(x), 1, True),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("count", "width"),
+    [(12, 2), *(pytest.param(*shape, marks=pytest.mark.gpu) for shape in [(2000, 96), (7000, 32), (300_000, 4)])],
+)
+@pytest.mark.parametrize("name", UPDATES)
+def test_deterministic_mode_repeats_bit_for_bit(name, count, width, dtype):
+    base, index, source = rand(40, width, dtype=dtype), SKEWS["half"](40, count), rand(count, width, dtype=dtype)
+    if "prod" in name or "multiply" in name:
+        source = 1 + source / count**0.5
+    torch.use_deterministic_algorithms(True)
+    want = UPDATES[name](*map(exact, (base, index, source))) if name != "put" else None
+    with restride.use(min_bytes=0 if name == "index_fill" else 2**40), served():
+        first, *others = (UPDATES[name](base, index, source) for _ in range(2 if DEVICE == "cpu" else 50))
+    for other in others:
+        assert_same(other, first)
+    if want is None:  # PyTorch refuses this one on the CPU too
+        want = exact(base).flatten().index_copy(0, index.cpu(), exact(source[:, 0])).view(base.shape)
+    assert_sum(first, want, terms=count**0.5 * 8)
+
+
+@pytest.mark.parametrize("name", ["index_put_sum", "embedding"])
+def test_sums_that_repeat_in_pytorch_use_no_atomics_in_any_mode(name):
+    with profile(max_owner_entries=0), restride.use(min_bytes=0), served() as lines:
+        UPDATES[name](rand(9, 2), ids(9, 50), rand(50, 2))
+    assert "segments" in lines[-1]
+
+
+@pytest.mark.parametrize("skew", SKEWS)
+@pytest.mark.parametrize("width", [1, 12])
+def test_atomics_through_spares(width, skew):
+    index, base, source = SKEWS[skew](4000, 700), ids(99, 4000, width), ids(99, 700, width)
+    with profile(**QUEUED):
+        check_sum(torch.index_add, base.float(), 0, index, source.float(), schedule="strided+sample+atomics+fold")
+        check_sum(torch.index_reduce, base, 0, index, source - 50, "amin", schedule="strided+sample+atomics+fold")
+        check_write(torch.index_copy, base, 0, index, source, schedule="strided+sample+writes")
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="watches the interpreter's memory accesses")
+@pytest.mark.parametrize("access", ["create_atomic_rmw", "create_masked_store"])
+@pytest.mark.parametrize("skew", ["ten", "half", "one"])
+def test_no_line_of_memory_takes_a_large_share_of_the_accesses(skew, access, monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    original, lines = getattr(builder, access), []
+
+    def watch(*args):
+        pointers, _, mask = args[1:4] if "atomic" in access else args[:3]
+        lines.extend((pointers.data[mask.data] // 128).tolist())
+        return original(*args)
+
+    monkeypatch.setattr(builder, access, watch)
+    update = restride.index_add_ if "atomic" in access else restride.index_copy_
+    update(rand(100_000), 0, SKEWS[skew](100_000, 20_000), rand(20_000))
+    assert torch.tensor(lines).unique(return_counts=True)[1].max() < 20_000 / 25
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 70])
+def test_owners_on_both_sides_of_sharing_the_columns(count):
+    index = torch.cat([ids(1, count), torch.arange(1, 4, device=DEVICE)])[torch.randperm(count + 3)]
+    arguments = rand(4, 3, 5, 7)[:, :, :4, :6], 0, index, rand(count + 3, 3, 4, 6)
+    check_sum(torch.Tensor.index_reduce_, *arguments, "mean", schedule="owners")
+
+
+@pytest.mark.parametrize("skew", ["uniform", "half"])
+@pytest.mark.parametrize(("bound", "digit_bits"), [(10, 4), (16, 2), (17, 2), (3000, 5)])
+@pytest.mark.parametrize("count", [63, 64, 65, 300])
+def test_the_radix_sort_is_stable(count, bound, digit_bits, skew):
+    arguments = ids(9, bound), 0, SKEWS[skew](bound, count), torch.arange(count, device=DEVICE)
+    torch.use_deterministic_algorithms(True)
+    with profile(**SORTED, **TINY_RADIX | {"max_digit_bits": digit_bits}), served() as lines:
+        check_write(torch.Tensor.index_copy_, *arguments, last_wins=True)
+    assert "rank+offsets+place" in lines[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("skew", SKEWS)
+@pytest.mark.parametrize(("count", "bound"), [(8193, 2048), (300_000, 2049), (600_000, 2**22), (5_000_000, 70_000)])
+def test_long_indices_on_every_route(count, bound, skew):
+    base, index, source = ids(9, bound), SKEWS[skew](bound, count), torch.arange(count, device=DEVICE)
+    check_sum(torch.index_add, base, 0, index, source)
+    check_sum(torch.index_put, base, (index,), source, True)
+    check_sum(torch.index_reduce, base.float(), 0, index, source.float(), "amax")
+    check_write(torch.index_copy, base, 0, index, source)
+    with profile(**SORTED):
+        check_sum(torch.index_add, base, 0, index, source)
+    torch.use_deterministic_algorithms(True)
+    check_write(torch.index_copy, base, 0, index, source, last_wins=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("skew", ["uniform", "half"])
+@pytest.mark.parametrize("length", [9, 32, 100, 256, 1000, 2048, 4096])
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def test_lines_of_every_length(index_type, length, skew):
+    lines = 2**20 // length + 1
+    base, index, source = (
+        rand(lines, length + 5),
+        SKEWS[skew](length + 5, lines, length).to(index_type),
+        rand(lines, length),
+    )
+    torch.use_deterministic_algorithms(True)
+    check_sum(partial(torch.scatter_reduce, include_self=False), base, 1, index, source, "mean", schedule="lines")
+    check_write(torch.scatter, base, 1, index, source, schedule="lines", last_wins=True)
+
+
+def test_one_plan_serves_any_ids():
+    base, source = rand(400), rand(5000)
+    PLANS.clear()
+    for skew in SKEWS.values():
+        check_sum(torch.index_add, base, 0, skew(400, 5000), source, terms=5000)
+    assert len(PLANS) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_no_call_waits_for_the_device(deterministic):
+    torch.use_deterministic_algorithms(deterministic)
+    base, source, index = rand(50, 256, dtype=torch.bfloat16), rand(9000, 256, dtype=torch.bfloat16), ids(50, 9000)
+    with contextlib.ExitStack() as stack, restride.use(min_bytes=0), served():
+        stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("error")
+        for attempt in range(3):
+            # Compiling and loading may wait; from then on the host must get ahead of a busy device.
+            torch.cuda.synchronize()
+            torch.cuda._sleep(1_000_000_000 if attempt == 2 else 0)
+            for update in UPDATES.values():
+                update(base, index, source)
+            base[index] = 1.0
+            restride.index_select(base, 0, index)
+            restride.vstack(list(base))
+            restride.vstack(list(source[:3000]))  # a table too long to ride in the command stream
+        assert not torch.cuda.current_stream().query()
