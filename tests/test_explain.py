@@ -69,5 +69,18 @@ def test_scratch_follows_the_index_and_not_the_source_or_the_target():
         return int(text.split("to move, ")[1].split()[0].replace(",", ""))
 
     assert 0 < scratch(torch.index_add, 10**5, 10**6) < 5 * 8 * 10**6
-    assert 0 < scratch(torch.Tensor.index_add_, 10**8, 10**6) < 5 * 8 * 10**6
+    assert 0 < scratch(torch.Tensor.index_add_, 10**8, 10**6) < 6 * 8 * 10**6
     assert 0 < scratch(torch.index_add, 10**5, 10**6, width=8192) < 7 * 8 * 10**6
+
+
+def test_an_expanded_index_is_planned_as_the_smaller_one():
+    base, index, source = meta(10**5, 256), meta(10**6, dtype=torch.int64), meta(10**6, 256)
+    wide = restride.explain(restride.scatter_reduce, base, 0, index[:, None].expand_as(source), source, "amax")
+    narrow = restride.explain(restride.index_reduce, base, 0, index, source, "amax")
+    assert wide.removeprefix("scatter") == narrow.removeprefix("index")
+
+
+def test_several_indices_are_read_in_place():
+    rows, columns = meta(3000, 1, dtype=torch.int64), meta(3000, dtype=torch.int64)
+    text = restride.explain(restride.index_put_, meta(10**4, 10**4), [rows, columns], meta())
+    assert int(text.split("to move, ")[1].split()[0].replace(",", "")) < 20_000

@@ -45,17 +45,15 @@ def load_index(
 
 
 @triton.jit
-def load_scattered(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
-    tile, inside = tl.broadcast(pointers, mask)
-    flat = tl.load(tl.reshape(tile, (tile.numel,)), mask=tl.reshape(inside, (tile.numel,)), other=0)
-    return tl.reshape(flat, tile.shape)
+def flat(tile: tl.tensor) -> tl.tensor:
+    return tl.reshape(tile, (tile.numel,))
 
 
 @triton.jit
-def store_scattered(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """The same for a store, whose three tiles have one shape."""
-    tl.store(tl.reshape(pointers, (mask.numel,)), tl.reshape(values, (mask.numel,)), tl.reshape(mask, (mask.numel,)))
+def load_scattered(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
+    tile, inside = tl.broadcast(pointers, mask)
+    return tl.reshape(tl.load(flat(tile), mask=flat(inside), other=0), tile.shape)
 
 
 @triton.jit
@@ -136,8 +134,7 @@ def pick(tile: tl.tensor, places: tl.tensor) -> tl.tensor:
     Flat on purpose: Triton then goes through shared memory. Along one axis of a 2-D tile it uses
     warp shuffles, whose number grows with the square of the length.
     """
-    flat = tl.gather(tl.reshape(tile, (tile.numel,)), tl.reshape(places, (places.numel,)), 0)
-    return tl.reshape(flat, places.shape)
+    return tl.reshape(tl.gather(flat(tile), flat(places), 0), places.shape)
 
 
 @triton.jit

@@ -42,6 +42,9 @@ class Reducing:
         return f"tl.sum({lanes}, 0, keep_dims=True)"
 
     def scaled(self, loaded: str) -> str:
+        """Values of the source, as the total takes them."""
+        if self.orders and "float" in self._views["source"].dtype and "float" not in self.type:
+            return f"to_ordered({loaded}, nan_is_top={self.reduction == 'amax'})"
         return f"convert({loaded}, {self.type}){' * scalar' * self._scaled}"
 
     def terms(self, mask: str, **where: Any) -> str:

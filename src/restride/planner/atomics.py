@@ -10,6 +10,7 @@ from restride.ir.reduction import SUM, Update, identity
 from restride.ir.simplify import simplify, split_lanes
 from restride.ir.transfer import Transfer, View, power_dividing
 from restride.planner.entries import entry_axes, in_place, numbering, rival_axes, rivals
+from restride.planner.lines import pieces
 from restride.planner.moves import MAX_SLAB_LINES, plan_move
 from restride.planner.plan import Launch, Plan
 from restride.planner.queues import in_streams, with_spares, with_winners
@@ -17,8 +18,12 @@ from restride.planner.tiles import flat, flat_scalars
 
 
 def plan_writes(plan: Plan, transfer: Transfer) -> None:
-    walk = flat(_in_slabs(in_place(plan, transfer), plan.backend), plan.backend)
-    plan.steps += with_winners(plan, in_streams(Launch("writes", "writes", *walk), plan.backend))
+    transfer, backend = in_place(plan, transfer), plan.backend
+    if launch := pieces(backend, transfer):
+        plan.steps.append(launch)
+        return
+    launch = Launch("writes", "writes", *flat(_in_slabs(transfer, backend), backend))
+    plan.steps += with_winners(plan, in_streams(launch, backend))
 
 
 def cell_type(transfer: Transfer) -> DType:
@@ -67,6 +72,9 @@ def _in_scratch(plan: Plan, transfer: Transfer, dtype: DType, update: Update) ->
 
 def _atomics(plan: Plan, transfer: Transfer) -> None:
     backend = plan.backend
+    if launch := pieces(backend, transfer):
+        plan.steps.append(launch)
+        return
     vectors = transfer.target.dtype.name in backend.vector_atomic_types
     launch = Launch("atomics", "atomics", *(flat if vectors else flat_scalars)(_in_slabs(transfer, backend), backend))
     plan.steps += with_spares(plan, in_streams(launch, backend))

@@ -11,6 +11,7 @@ from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import MAX_SORTING_WARPS, plan_runs
 from restride.planner.tiles import staging_capacity, staging_warps, threads
 
+PIECES_PER_LINE = 4  # of the longest that can be sorted; longer pieces take more to sort than they save
 MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
 
 
@@ -44,26 +45,37 @@ def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
 
 
 def line_tiling(backend: Backend, transfer: Transfer, contested: bool) -> Tiling | None:
-    """`contested` says that atomics could serve the call, and they overtake the longest lines' scan."""
-    last, rule, span = transfer.rank - 1, backend.lines, power_above(transfer.shape[-1])
-    if not _runs_along_lines(transfer) or not last or prod(transfer.shape) < backend.min_line_entries:
-        return None
-    capacity = backend.stage_bytes // accumulator(transfer.target.dtype).size
-    longest = min(backend.max_sorted_line // (2 if contested else 1), capacity)
-    # An id and a position share a word, and padding takes the id past the last.
-    if not backend.max_pairwise_length < span <= longest or (transfer.bound + 1) * span > 2**31:
-        return None
-    height = max(threads(backend, rule) * rule.depth // span, 1)
-    warps = min(staging_warps(backend, rule, height * span), MAX_SORTING_WARPS)
-    return Tiling(tuple(range(last)), (last,), height, span, warps)
+    """`contested` says that pieces could serve the call, and they overtake the longest lines."""
+    span = power_above(transfer.shape[-1])
+    fits = backend.max_pairwise_length < span <= backend.max_sorted_line // (2 if contested else 1)
+    return _sorting_tiling(backend, transfer, span) if fits else None
 
 
 def plan_lines(plan: Plan, transfer: Transfer, tiling: Tiling, dense: bool) -> None:
     """Each line has an index of its own, and one program sorts it."""
     options = {"threads": tiling.warps * plan.backend.warp_size}
-    plan.steps.append(
-        Launch("lines", "lines", transfer if dense else in_place(plan, transfer), tiling, options=options)
-    )
+    transfer = transfer if dense else in_place(plan, transfer)
+    plan.steps.append(Launch("lines", "lines", transfer, tiling, options=options))
+
+
+def pieces(backend: Backend, transfer: Transfer) -> Launch | None:
+    """Atomics or plain writes along longer lines. Sorted, a piece's entries share sectors, and equal ids merge."""
+    span = backend.max_sorted_line // PIECES_PER_LINE
+    if transfer.shape[-1] < span or not (tiling := _sorting_tiling(backend, transfer, span)):
+        return None
+    return Launch("pieces", "lines", transfer, tiling, options={"threads": tiling.warps * backend.warp_size})
+
+
+def _sorting_tiling(backend: Backend, transfer: Transfer, span: int) -> Tiling | None:
+    last, rule = transfer.rank - 1, backend.lines
+    if not _runs_along_lines(transfer) or not last or prod(transfer.shape) < backend.min_line_entries:
+        return None
+    # An id and a position share a word, and padding takes the id past the last.
+    if span * accumulator(transfer.target.dtype).size > backend.stage_bytes or (transfer.bound + 1) * span > 2**31:
+        return None
+    height = max(threads(backend, rule) * rule.depth // span, 1)
+    warps = min(staging_warps(backend, rule, height * span), MAX_SORTING_WARPS)
+    return Tiling(tuple(range(last)), (last,), height, span, warps)
 
 
 def _runs_along_lines(transfer: Transfer) -> bool:

@@ -42,7 +42,7 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
         return partial(operator._op_dk, keys.CompositeImplicitAutograd)
     # Most explicit composites are factories and views, which must not be re-entered.
-    if operator.name() in ("aten::stack", "aten::stack.out", "aten::embedding"):
+    if operator.name() in ("aten::stack", "aten::stack.out", "aten::embedding", "aten::index_put_"):
         return partial(operator._op_dk, keys.CompositeExplicitAutograd)
     return None
 
