@@ -16,7 +16,7 @@ SORTED = {**NO_ATOMICS, "max_owner_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
 TINY_RADIX = {"max_counted_entries": 0, "radix": Tile(warps=1, depth=8), "max_digit_bits": 1}
 LINES = {"min_line_entries": 0, "lines": Tile(warps=2, depth=2)}
-PIECES = {**LINES, "max_sorted_line": 128}
+PIECES = {**LINES, "piece_length": 32, "line_bytes": 1}
 QUEUED = {"min_queue_length": 0, "samples": 32}
 IN_SCRATCH = {"max_owner_entries": 0, "max_pairwise_length": 0}
 ROUTES = {
@@ -161,6 +161,8 @@ CATALOGUE = {
     "pieces": Entry("strided+pieces", "scatter_add", elements(2, 40, 150), PIECES),
     "pieces_ordered": Entry("strided+pieces+finish", "scatter_reduce", elements(2, 9, 70, BF16, "amax"), PIECES),
     "pieces_written": Entry("pieces", "scatter", elements(2, 90, 150), PIECES, True),
+    "pieces_of_one_line": Entry("pieces", "index_add", lambda r, i: (r(40), 0, i(40, 150), r(150)), PIECES, True),
+    "segments_by_column": Entry(SEGMENTS, "index_add", columns(6, 100, 50), SORTED),
     "scanned_amin": Entry(SCANNED, "index_reduce", columns(16, 20, 30, F32, "amin"), SORTED, keyword=ALONE),
     "scanned_last_write": Entry(SCANNED, "index_copy", columns(16, 20, 30, BF16), SORTED, deterministic=True),
     "scanned": Entry(SCANNED, "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),

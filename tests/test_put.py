@@ -141,3 +141,32 @@ def test_an_embeddings_backward_pass_arrives():
         result.sum().backward()
     assert lines[0].startswith("embedding_dense_backward: ")
     assert table.grad[:, 0].tolist() == [1000, 0, 0]
+
+
+@pytest.mark.gpu
+def test_values_and_ids_from_the_cpu():
+    base, index = rand(5, 3).requires_grad_(), ids(5, 2)
+    value = torch.tensor(2.5, requires_grad=True)
+    for given in (value, value.detach()):
+        want, got = (put(base, (index.cpu(),), given, True) for put in (torch.index_put, restride.index_put))
+        torch.testing.assert_close(got, want)
+    with served():
+        assert torch.autograd.grad(restride.index_put(base, (index,), value, True).sum(), value)[0] == 6
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_keeps_its_numbers_and_reads_new_ids():
+    base, index, source = rand(9000, 4), ids(9000, 9000), rand(9000, 4)
+
+    def update():
+        result = base.index_add(0, index, source).index_put_((index,), source, accumulate=True)
+        return result.index_fill_(0, index[:1], torch.tensor(3.0))
+
+    graph = torch.cuda.CUDAGraph()
+    with restride.use(min_bytes=0), served():
+        update()
+        with torch.cuda.graph(graph):
+            got = update()
+    index[1:] %= 3
+    graph.replay()
+    torch.testing.assert_close(got, update(), atol=1e-2, rtol=1e-4)

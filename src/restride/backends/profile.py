@@ -59,6 +59,7 @@ class Backend:
     max_pairs: int  # a call with fewer may have a longer axis
     max_counted_entries: int  # sorting by counting is quadratic, but takes one launch
     max_sorted_line: int  # entries that one program can sort
+    piece_length: int  # of a longer line; more would take longer to sort than they save
     min_line_entries: int  # a smaller call does not repay the seconds that such a program takes to compile
     min_queue_length: int  # fewer accesses to one line of memory are over before they could be spread
     max_queued_lines: int  # more lines keep every slice of the cache busy, whatever the ids are

@@ -75,9 +75,13 @@ def scatter_add(grad: Tensor, base: Input, dim: int, index: Tensor, source: Inpu
     return grad, restride.gather(grad, dim, index) if source.wanted else None
 
 
-def index_put(grad: Tensor, base: Input, indices: list[Tensor | None], values: Input, accumulate: bool) -> Gradients:
+def index_put(
+    grad: Tensor, base: Input, indices: list[Tensor | None], values: Input | complex, accumulate: bool
+) -> Gradients:
     kept = grad if accumulate or not base.wanted else restride.index_put(grad, indices, grad.new_zeros(()))
-    return kept, cast(Tensor, torch.ops.aten.index(grad, indices)).sum_to_size(values.shape) if values.wanted else None
+    if not isinstance(values, Input) or not values.wanted:
+        return kept, None
+    return kept, cast(Tensor, torch.ops.aten.index(grad, indices)).sum_to_size(values.shape)
 
 
 def put(grad: Tensor, base: Input, index: Tensor, source: Input, accumulate: bool) -> Gradients:
@@ -90,7 +94,7 @@ def embedding_backward(
 ) -> Gradients:
     ids = index.reshape(-1)
     if by_frequency:
-        grad = grad / count(grad[:, :1], 0, ids[:, None]).clamp(min=1)
+        grad = shared_out(grad, count(grad[:, :1], 0, ids[:, None]))
     return (restride.index_select(grad, 0, ids).masked_fill((ids == padding)[:, None], 0).view(output.shape),)
 
 
@@ -124,6 +128,11 @@ def count(target: Tensor, dim: int, index: Tensor) -> Tensor:
     return restride.scatter_(index.new_zeros(shape), dim, index, 1, reduce="add")
 
 
+def shared_out(grad: Tensor, counts: Tensor) -> Tensor:
+    """Divided by the counts, which a 16-bit type might not hold. A count of 0 leaves it as it is."""
+    return (grad / counts.clamp(min=1).to(torch.promote_types(grad.dtype, torch.float32))).to(grad.dtype)
+
+
 UNDEFINED = Rule(scatter_with_reduce, forward=scatter_with_reduce)
 RULES = {
     "gather": Rule(gather),
@@ -133,7 +142,7 @@ RULES = {
     "index_fill": Rule(index_fill, constant=3),
     "scatter": Rule(scatter, constant=3),
     "scatter_add": Rule(scatter_add),
-    "index_put": Rule(index_put, index_position=1),
+    "index_put": Rule(index_put, index_position=1, constant=2),
     "put": Rule(put, index_position=1),
     "embedding_dense_backward": Rule(embedding_backward, index_position=1),
     "repeat": Rule(repeat, index_position=None),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import restride
-from restride.dispatch.gradients import Gradients, Input, Rule, count, zeros
+from restride.dispatch.gradients import Gradients, Input, Rule, count, shared_out, zeros
 
 
 class Slopes(NamedTuple):
@@ -26,7 +26,7 @@ def _linear_backward(
 ) -> Gradients:
     index = _expanded(index, dim, source.shape)
     if reduce == "mean":
-        grad = grad / (count(grad, dim, index) + include_self).clamp(min=1)
+        grad = shared_out(grad, count(grad, dim, index) + include_self)
     kept = grad if include_self or not base.wanted else restride.scatter(grad, dim, index, 0)
     return kept, restride.gather(grad, dim, index) if source.wanted else None
 

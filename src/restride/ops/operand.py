@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from restride.errors import BadIndex, Invalid
 from restride.ir.dtypes import DType
@@ -103,6 +104,9 @@ def result_of(
     return Operand(RESULT, shape, dense_strides(lengths, order or range(len(shape))), dtype)
 
 
-def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """An argument that PyTorch accepts from the CPU, on `device`. Pageable memory is read before this returns."""
-    return tensor.to(device, non_blocking=not tensor.is_pinned()) if tensor.is_cpu and device.type != "cpu" else tensor
+def single_value(value: torch.Tensor, device: torch.device) -> torch.Tensor | complex:
+    """A 0-d tensor, which may come from the CPU. As a number it then needs no copy, and no wait for the device."""
+    if not value.is_cpu or device.type == "cpu":
+        return value
+    tracked = value.requires_grad or forward_ad.unpack_dual(value).tangent is not None
+    return value.to(device) if tracked else value.item()

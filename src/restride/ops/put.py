@@ -9,7 +9,7 @@ from torch import Tensor
 
 from restride.ir.reduction import SUM, WRITE, Update
 from restride.ir.transfer import ZEROS, Transfer
-from restride.ops.operand import Lowering, Operand, moved, require, require_index, result_like, result_of
+from restride.ops.operand import Lowering, Operand, require, require_index, result_like, result_of, single_value
 from restride.ops.update import ENTRY_BYTES, Ids, Walk, lower_update, weight
 
 # PyTorch sorts for index_put's and an embedding's sums, so they repeat bit for bit in any mode, and ours must too.
@@ -21,50 +21,52 @@ def index_put(
     out: Operand | None,
     base: Operand,
     indices: Sequence[Operand | None],
-    values: Operand,
-    accumulate: bool = False,
-    unsafe: bool = False,
+    values: Operand | complex,
+    accumulate: bool,
 ) -> Lowering:
     walk = _advanced_walk(base, indices)
-    values = values._replace(strides=_broadcast(values, walk.shape))
+    strides = _broadcast(values, walk.shape) if isinstance(values, Operand) else ()
     if None not in walk.follows:  # every index is 0-d
         ids = [one._replace(strides=(*one.strides, 0)) for one in walk.ids]
-        walk = walk._replace(shape=(*walk.shape, 1), follows=(*walk.follows, None), ids=ids)
-        values = values._replace(strides=(*values.strides, 0))
+        walk, strides = walk._replace(shape=(*walk.shape, 1), follows=(*walk.follows, None), ids=ids), (*strides, 0)
+    values = values._replace(strides=strides) if isinstance(values, Operand) else values
     update = Update("sum", repeatable=True) if accumulate else WRITE
     return lower_update(result_like(out, base), base, walk, values, update)
 
 
 def index_put_arguments(
-    base: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
+    base: Tensor, indices: Sequence[Tensor | None], values: Tensor | complex, accumulate: bool = False, _: bool = False
 ) -> tuple[Any, ...]:
-    """Masks become ids, which waits for the device as PyTorch does. Ids and single values may come from the CPU."""
-    given = [index for index in indices if index is not None]
-    fills_mask = len(given) == 1 and given[0].dtype == torch.bool and values.numel() == 1 and values.is_cpu
-    require(accumulate or not fills_mask, "one value under a mask is masked_fill")
-    expanded: list[Tensor | None] = []
+    """Masks become ids, and ids on the CPU are copied over. Both wait for the device, as they do in PyTorch."""
+    if isinstance(values, Tensor):
+        masks = [index.dtype == torch.bool for index in indices if index is not None]
+        fills_mask = masks == [True] and values.numel() == 1 and values.is_cpu and not accumulate
+        require(not fills_mask, "one value under a mask is masked_fill")
+        require(values.dtype == base.dtype, "the dtypes differ")
+        values = single_value(values, base.device) if values.dim() == 0 else values
+    ids: list[Tensor | None] = []
     for index in indices:
-        if index is None or index.dtype != torch.bool:
-            expanded.append(index)
-            continue
-        masked = base.shape[len(expanded) : len(expanded) + index.dim()]
-        require(index.dim() and index.shape == masked and not index.is_meta, "the mask does not match the tensor")
-        expanded += index.nonzero().unbind(1)
-    expanded = [None if index is None else moved(index, base.device) for index in expanded]
-    return base, expanded, moved(values, base.device) if values.dim() == 0 else values, accumulate
+        if index is not None and index.dtype == torch.bool:
+            masked = base.shape[len(ids) : len(ids) + index.dim()]
+            require(index.dim() and index.shape == masked and not index.is_meta, "the mask does not match the tensor")
+            ids += index.nonzero().unbind(1)
+        else:
+            ids.append(index)
+    return base, [one.to(base.device) if one is not None and one.is_cpu else one for one in ids], values, accumulate
 
 
 def index_put_bytes(
     base: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> float:
     """A guess that is quick to make: the longest index, or the values, whichever stands for more."""
-    entries, per_entry = 1, base.nbytes
+    entries, per_entry = 0, base.nbytes
     for length, index in zip(base.shape, indices, strict=False):
-        if index is not None and index.dtype != torch.bool:
-            entries, per_entry = max(entries, index.numel()), per_entry // (length or 1)
-        elif index is not None:
-            entries = per_entry = 0
+        if index is None:
+            continue
+        if index.dtype == torch.bool:  # how much a mask selects is not known
+            entries = 0
             break
+        entries, per_entry = max(entries, index.numel()), per_entry // (length or 1)
     size = max(entries * per_entry, values.nbytes)
     if accumulate:
         return SORTED_SUM_WEIGHT * weight(entries, size, base.dtype, "sum")

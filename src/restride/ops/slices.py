@@ -7,7 +7,16 @@ from torch import Tensor
 
 from restride.ir.reduction import SUM, WRITE, Update
 from restride.ops import scalars
-from restride.ops.operand import Lowering, Operand, moved, require, require_index, result_like, result_of, wrap_axis
+from restride.ops.operand import (
+    Lowering,
+    Operand,
+    require,
+    require_index,
+    result_like,
+    result_of,
+    single_value,
+    wrap_axis,
+)
 from restride.ops.scatter import REDUCTIONS
 from restride.ops.select import index_select_bytes, spread
 from restride.ops.update import ENTRY_BYTES, Walk, lower_update, weight
@@ -55,7 +64,7 @@ def index_fill_arguments(base: Tensor, dim: int, index: Tensor, value: Tensor | 
         if value.dtype != base.dtype:
             require(base.is_complex() or not value.is_complex(), "the value is complex")
             scalars.element(value.item(), base.dtype, as_bits=True)
-        value = moved(value.to(base.dtype), base.device)
+        value = single_value(value.to(base.dtype), base.device)
     return base, dim, index, value
 
 

@@ -11,7 +11,7 @@ from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import MAX_SORTING_WARPS, plan_runs
 from restride.planner.tiles import staging_capacity, staging_warps, threads
 
-PIECES_PER_LINE = 4  # of the longest that can be sorted; longer pieces take more to sort than they save
+MIN_PIECE_TARGET = 32  # lines of memory; on fewer, even the totals of pieces queue up
 MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
 
 
@@ -44,11 +44,11 @@ def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
     plan.steps.append(launch)
 
 
-def line_tiling(backend: Backend, transfer: Transfer, contested: bool) -> Tiling | None:
-    """`contested` says that pieces could serve the call, and they overtake the longest lines."""
+def line_tiling(backend: Backend, transfer: Transfer, unordered: bool) -> Tiling | None:
+    """If entries may land in any order, a long line is quicker in pieces."""
     span = power_above(transfer.shape[-1])
-    fits = backend.max_pairwise_length < span <= backend.max_sorted_line // (2 if contested else 1)
-    return _sorting_tiling(backend, transfer, span) if fits else None
+    fits = backend.max_pairwise_length < span <= (backend.piece_length if unordered else backend.max_sorted_line)
+    return _sorting_tiling(backend, transfer, span) if fits and transfer.rank > 1 else None
 
 
 def plan_lines(plan: Plan, transfer: Transfer, tiling: Tiling, dense: bool) -> None:
@@ -60,15 +60,20 @@ def plan_lines(plan: Plan, transfer: Transfer, tiling: Tiling, dense: bool) -> N
 
 def pieces(backend: Backend, transfer: Transfer) -> Launch | None:
     """Atomics or plain writes along longer lines. Sorted, a piece's entries share sectors, and equal ids merge."""
-    span = backend.max_sorted_line // PIECES_PER_LINE
-    if transfer.shape[-1] < span or not (tiling := _sorting_tiling(backend, transfer, span)):
+    if prod(transfer.target_shape) * transfer.target.dtype.size < MIN_PIECE_TARGET * backend.line_bytes:
+        return None
+    if transfer.rank == 1:  # a tile needs an axis for its rows
+        transfer = transfer.reshaped((1, *transfer.shape), 1, lambda view: view.strided((0, *view.strides)))
+    if transfer.shape[-1] < backend.piece_length or not (
+        tiling := _sorting_tiling(backend, transfer, backend.piece_length)
+    ):
         return None
     return Launch("pieces", "lines", transfer, tiling, options={"threads": tiling.warps * backend.warp_size})
 
 
 def _sorting_tiling(backend: Backend, transfer: Transfer, span: int) -> Tiling | None:
     last, rule = transfer.rank - 1, backend.lines
-    if not _runs_along_lines(transfer) or not last or prod(transfer.shape) < backend.min_line_entries:
+    if not _runs_along_lines(transfer) or prod(transfer.shape) < backend.min_line_entries:
         return None
     # An id and a position share a word, and padding takes the id past the last.
     if span * accumulator(transfer.target.dtype).size > backend.stage_bytes or (transfer.bound + 1) * span > 2**31:

@@ -21,21 +21,14 @@ from restride.planner.sorting import Runs, plan_runs
 from restride.planner.tiles import covering_width, threads
 
 UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors
+BYCOL = 1
 TOTALS_PER_ENTRY = 16  # bytes of partial totals
 SCRATCH_ALLOWANCE = 16 << 20  # bytes, whatever the index: with less, chunks get long enough to hold a call up
 
 
 def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
     """Sort the entries by key; then each owner combines its run, with help if that is long."""
-    backend, entries = plan.backend, entry_axes(transfer)
-    rule, count = backend.segments, lanes(transfer)
-    columns = column_axes(transfer)
-    elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
-    if transfer.count(columns) % (2 * elements) == 0:  # with few entries to an owner, starting programs is the limit
-        rule, elements = rule._replace(warps=2 * rule.warps), 2 * elements
-    width = covering_width(transfer.count(columns), elements // rule.warps, elements)
-    tiling = Tiling(entries, columns, elements // width, width, rule.warps)
-
+    backend, entries, tiling = plan.backend, entry_axes(transfer), _tiling(transfer, plan.backend)
     runs, chunk = plan_runs(plan, transfer, dense), _chunk_length(transfer, backend)
     transfer = transfer if dense else in_place(plan, transfer)
     launch = Launch(
@@ -44,13 +37,27 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
         transfer,
         tiling,
         numbers={"owner_count": owner_count(transfer)},
-        options={"chunk": chunk, "depth": rule.depth if transfer.is_arithmetic else 1},
+        options={"chunk": chunk, "depth": backend.segments.depth if transfer.is_arithmetic else 1},
         rows=owner_count(transfer) if dense else transfer.count(entries),
     )
     levels, reach = _chunks(plan, launch, runs, chunk) if transfer.is_arithmetic else ([], 0)
     views = {**runs._asdict(), **{f"level{number}": level for number, level in enumerate(levels, 1)}}
     options = {**launch.options, "dense": dense, "levels": len(levels)}
     plan.steps.append(replace(launch, views=views, options=options, reach=reach))
+
+
+def _tiling(transfer: Transfer, backend: Backend) -> Tiling:
+    rule, count = backend.segments, lanes(transfer)
+    entries, columns = entry_axes(transfer), column_axes(transfer)
+    if columns and transfer.rank - 1 in entries and BYCOL:
+        # Owners lie side by side, so each thread takes one, on a few lines. Those lines stay in the cache.
+        width = min(power_above(transfer.count(columns)), UNALIGNED_COLUMNS * BYCOL)
+        return Tiling(entries, columns, threads(backend, rule), width, rule.warps, slabs=True)
+    elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
+    if transfer.count(columns) % (2 * elements) == 0:  # with few entries to an owner, starting programs is the limit
+        rule, elements = rule._replace(warps=2 * rule.warps), 2 * elements
+    width = covering_width(transfer.count(columns), elements // rule.warps, elements)
+    return Tiling(entries, columns, elements // width, width, rule.warps)
 
 
 def _chunk_length(transfer: Transfer, backend: Backend) -> int:

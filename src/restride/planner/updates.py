@@ -28,7 +28,7 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     small = _is_small(transfer, backend)
     unordered = _may_be_unordered(transfer, backend, deterministic) and (small or not scan)
     atomics_win = unordered and (small or _is_narrow(transfer, backend))
-    lines = None if scan else line_tiling(backend, transfer, contested=unordered and transfer.is_arithmetic)
+    lines = None if scan else line_tiling(backend, transfer, unordered)
 
     if lines:
         plan_lines(plan, transfer, lines, crowded)
