@@ -61,6 +61,16 @@ def test_sizes_never_reach_the_source():
     assert len({source(length) for length in range(2, 200)}) == 1
 
 
+def test_new_lengths_of_a_sorted_index_reuse_their_kernels():
+    def sources(count):
+        arguments = meta(1000, 256), [meta(count, dtype=torch.int64)], meta(count, 256), True
+        return tuple(
+            step.partition('"""')[2] for step in restride.explain(restride.index_put, *arguments).split("\nstep ")
+        )
+
+    assert len({sources(count) for count in range(20_000, 20_016)}) == 1
+
+
 def test_scratch_follows_the_index_and_not_the_source_or_the_target():
     def scratch(function, targets, entries, width=256):
         text = restride.explain(

@@ -26,7 +26,7 @@ class Draw(random.Random):
 def test_small(seed):
     draw = Draw(seed)
     with profile(**draw.choice([limits | draw.choice([{}, TINY_CACHE]) for limits in ROUTES.values()])):
-        compare(draw, seed, draw.shape([1, 1, 2, 3, 4, 8, 17, 32, 40], 3000), draw.choice([1, 2, 9, 32]))
+        compare(draw, seed, draw.shape([1, 1, 2, 3, 4, 8, 17, 32, 40], 3000), draw.choice([1, 2, 9, 32]), 10_000)
 
 
 @pytest.mark.gpu
@@ -35,17 +35,17 @@ def test_many_tiles(seed):
     draw = Draw(seed)
     lengths = [1, 3, 8, 47, 64, 100, 256, 1001, 2048, 5000, 8192, 16384]
     with profile(**draw.choice([{}, {"cache_bytes": 1 << 18}, {"cache_bytes": 1 << 18} | NO_ATOMICS, SORTED])):
-        compare(draw, seed, draw.shape(lengths, 400_000), draw.choice(lengths))
+        compare(draw, seed, draw.shape(lengths, 400_000), draw.choice(lengths), 2_000_000)
 
 
-def compare(draw, seed, shape, count):
+def compare(draw, seed, shape, count, most):
     dim, dtype = draw.randrange(len(shape)), draw.choice([torch.uint8, torch.bfloat16, torch.float32, torch.complex64])
 
     def tensor(length):
         return draw.arranged(rand(*shape[:dim], length, *shape[dim + 1 :], dtype=dtype))
 
     source = tensor(shape[dim])
-    count = min(count, max(2_000_000 * shape[dim] // source.numel(), 1))
+    count = min(count, max(most * shape[dim] // source.numel(), 1))
     line = draw.arranged(ids(shape[dim], count, dtype=draw.choice([torch.int32, torch.int64])))
     full_shape = [count if axis == dim else draw.choice([n, n, max(n - 1, 1)]) for axis, n in enumerate(shape)]
     full = draw.arranged(ids(shape[dim], *(draw.choice([1, n, n]) for n in full_shape))).expand(full_shape)

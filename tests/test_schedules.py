@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import BROADCASTS, CATALOGUE, broadcast
+from catalogue import BROADCASTS, CATALOGUE, SORTED, TINY_RADIX, broadcast
 from harness import DEVICE, profile, python, served
 
 import restride
@@ -108,6 +108,18 @@ def test_the_last_rows_of_a_table_past_2_to_the_31():
         assert torch.equal(restride.vstack([table[::32768]] * 40), want[[1, 0] * 40])
         restride.index_add_(table, 0, index, torch.ones_like(want))
     assert torch.equal(table[index.long()], want + torch.tensor([2, 1, 2, 1], device=DEVICE).byte()[:, None])
+
+
+@pytest.mark.parametrize("limits", [{}, SORTED | TINY_RADIX | {"max_digit_bits": 6}])
+def test_two_indices_into_a_table_past_2_to_the_31(limits):
+    table = torch.empty(32769, 65536, dtype=torch.uint8, device=DEVICE)[:, 1:64]
+    rows, columns = (torch.tensor(ids, dtype=torch.int32, device=DEVICE) for ids in ([-1, 0, 32768], [62, 62, -1]))
+    ones = torch.ones(3, dtype=torch.uint8, device=DEVICE)
+    with profile(**limits), served():
+        restride.index_put_(table, [rows, columns], ones)
+        restride.index_put_(table, [rows, columns], ones, accumulate=True)
+        restride.put_(table, torch.tensor([-1], device=DEVICE), ones[:1] * 10, accumulate=True)
+    assert (table[0, 62], table[32768, 62]) == (2, 13)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from restride.bench.case import Case
 from restride.bench.inputs import BF16, ids, rand, zipf
 from restride.bench.workloads import accumulate, add, aggregate
 
-WIDTHS = (1, 4, 16, 64, 256, 1024, 8192)
+WIDTHS = (1, 4, 7, 16, 64, 256, 1024, 8192)
 ELEMENTS, MOST_ENTRIES = 2**27, 2**24
 ENTRIES_PER_ROW = 16
 

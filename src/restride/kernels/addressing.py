@@ -60,9 +60,8 @@ class Addressing:
         counted = [axis for axis in reversed(axes) if axis == special or self._views["target"].strides[axis] != 0]
         if len(counted) == 1 < len(axes):
             return f"{counter}{special} = {counter}"
-        return "\n".join(
-            _peel(counter, [(f"{counter}{a}", "bound" if a == special else f"length{a}") for a in counted])
-        )
+        digits = [(f"{counter}{axis}", "bound" if axis == special else f"length{axis}") for axis in counted]
+        return "\n".join(_peel(counter, digits))
 
     def coordinate(self, axis: int, row: str = "row", column: str = "column") -> str:
         groups = ((row, self._tiling.rows), (column, self._tiling.columns), ("outer", self._outer))

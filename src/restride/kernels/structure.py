@@ -185,7 +185,7 @@ class Arguments:
         if launch.streams > 1:
             self._add_divisor("streams", launch.streams)
             self._add("turns", self.tile_count // launch.streams, wide)
-        whole_axis = [transfer.axis] if launch.template in ("staged", "scanned", "lines") else []
+        whole_axis = [transfer.axis] if launch.schedule in ("staged", "scanned", "lines") else []
         for axis, length in enumerate(transfer.shape):
             self._add_divisor(f"length{axis}", length, multiple(whole_axis, length) if axis == transfer.axis else 1)
         if transfer.indices:

@@ -88,10 +88,8 @@ def _in_slabs(transfer: Transfer, backend: Backend) -> Transfer:
     assert transfer.axis is not None
     fitting = power_below(min(backend.cache_bytes // transfer.bound, MAX_SLAB_LINES * backend.line_bytes) // size)
     width = power_dividing(fitting, transfer.shape[last])
-    if (
-        prod(transfer.target_shape[transfer.axis :]) * size <= backend.cache_bytes
-        or width * size < backend.sector_bytes
-    ):
+    cached = prod(transfer.target_shape[transfer.axis :]) * size <= backend.cache_bytes
+    if cached or width * size < backend.sector_bytes:
         return transfer
     first = min(rival_axes(transfer))
     return split_lanes(transfer, width).along((*range(first), last, *range(first, last), last + 1))

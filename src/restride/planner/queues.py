@@ -23,7 +23,7 @@ from restride.planner.entries import entry_axes, rival_axes, rivals
 from restride.planner.plan import Launch, Plan, Tiling
 
 SAMPLES_PER_PROGRAM = 8
-CROWDED_HITS = 4
+CROWDED_HITS = 4  # per place: on so small a target, even uniform ids queue up
 FALSE_ALARMS = 0.05  # the share of calls with uniform ids that may search the samples for nothing
 
 
@@ -82,7 +82,7 @@ def _may_queue(transfer: Transfer, backend: Backend) -> bool:
 
 def _least_hits(samples: int, places: int) -> int:
     """How often a place must be drawn to count as busy: more often than uniform ids would have it."""
-    if samples >= CROWDED_HITS * places:  # even those queue up
+    if samples >= CROWDED_HITS * places:
         return 1
     hits, expected = 1, float(samples)  # places that are drawn so often, by Poisson's law
     while expected > FALSE_ALARMS:

@@ -21,7 +21,7 @@ from restride.planner.sorting import Runs, plan_runs
 from restride.planner.tiles import covering_width, threads
 
 UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors
-BYCOL = 1
+LINES_PER_TILE = 8  # where the index runs along the contiguous axis
 TOTALS_PER_ENTRY = 16  # bytes of partial totals
 SCRATCH_ALLOWANCE = 16 << 20  # bytes, whatever the index: with less, chunks get long enough to hold a call up
 
@@ -49,9 +49,9 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
 def _tiling(transfer: Transfer, backend: Backend) -> Tiling:
     rule, count = backend.segments, lanes(transfer)
     entries, columns = entry_axes(transfer), column_axes(transfer)
-    if columns and transfer.rank - 1 in entries and BYCOL:
+    if columns and transfer.rank - 1 in entries:
         # Owners lie side by side, so each thread takes one, on a few lines. Those lines stay in the cache.
-        width = min(power_above(transfer.count(columns)), UNALIGNED_COLUMNS * BYCOL)
+        width = min(power_above(transfer.count(columns)), LINES_PER_TILE)
         return Tiling(entries, columns, threads(backend, rule), width, rule.warps, slabs=True)
     elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
     if transfer.count(columns) % (2 * elements) == 0:  # with few entries to an owner, starting programs is the limit

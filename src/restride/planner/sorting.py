@@ -79,9 +79,8 @@ def _radix_sort(plan: Plan, keys: View, count: int, bits: int) -> tuple[View, Vi
         rank = _over("rank", ranked, count, height, warps, keys=keys, ends=ends)
         offsets = _over("offsets", bases, radix, digits, MOVING_WARPS, ends=ends, shifts=shifts)
         views = {"keys": keys, "ranked": ranked, "bases": bases, "shifts": shifts, "order": orders[0]}
-        place = _over(
-            "place", moved, count, height, MOVING_WARPS, **views, **({"entries": orders[1]} if number else {})
-        )
+        views |= {"entries": orders[1]} if number else {}
+        place = _over("place", moved, count, height, MOVING_WARPS, **views)
         numbers = {"radix": radix, "shift": number * digit_bits, "key_tiles": tiles}
         options = {"threads": lanes, "window": window}
         plan.steps += (replace(launch, numbers=numbers, options=options) for launch in (rank, offsets, place))
@@ -90,5 +89,5 @@ def _radix_sort(plan: Plan, keys: View, count: int, bits: int) -> tuple[View, Vi
 
 
 def _over(name: str, target: View, length: int, height: int, warps: int = WARPS, **views: View) -> Launch:
-    """A launch over a plain array."""
-    return Launch(name, name, Transfer((length,), target.strided((1,)), ()), Tiling((0,), (), height, 1, warps), views)
+    """A launch over a plain array. Without a stride, its length's factors are not compiled in."""
+    return Launch(name, name, Transfer((length,), target.strided((0,)), ()), Tiling((0,), (), height, 1, warps), views)

@@ -17,7 +17,7 @@ from restride.planner.tiles import flat
 # Visiting every owner saves a copy of the base, but past this many owners per entry most have nothing to do.
 MAX_OWNERS_PER_ENTRY = 4
 SMALL_CALL_LENIENCE = 4  # past this, one thread's walk along the line takes longer than further launches
-COUNTED_SORT_GAIN = 4  # how much cheaper a sort by counting is than the library's
+COUNTED_SORT_GAIN = 4  # how much cheaper a sort by counting is than one by radix
 
 
 def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
@@ -62,13 +62,9 @@ def _may_be_unordered(transfer: Transfer, backend: Backend, deterministic: bool)
 
 def _affords_scratch(transfer: Transfer, soon_rewritten: bool) -> bool:
     """Atomics in scratch take a copy of the whole target, and then write all of it."""
-    if transfer.has_gaps:
-        return False
-    if transfer.target.dtype.is_float:
-        return soon_rewritten
-    return prod(transfer.target_shape) * cell_type(transfer).size <= SCRATCH_PER_ENTRY * transfer.count(
-        entry_axes(transfer)
-    )
+    scratch, entries = prod(transfer.target_shape) * cell_type(transfer).size, transfer.count(entry_axes(transfer))
+    affords = soon_rewritten if transfer.target.dtype.is_float else scratch <= SCRATCH_PER_ENTRY * entries
+    return affords and not transfer.has_gaps
 
 
 def _is_narrow(transfer: Transfer, backend: Backend) -> bool:
