@@ -1,14 +1,16 @@
-"""The simplifier and the division constants, against brute force."""
+"""The simplifier, the division constants and the rules for strides, against brute force."""
 
 import itertools
 import random
 
 import pytest
+import torch
 
 from restride.ir.arithmetic import division_constants
 from restride.ir.dtypes import DType
 from restride.ir.simplify import simplify
 from restride.ir.transfer import Transfer, View, dense_strides
+from restride.ops.layouts import clone_strides
 
 HALF = DType("float16", 2)
 
@@ -49,3 +51,11 @@ def test_division_constants(divisor):
     top = (2**31 - 1) // divisor * divisor
     for n in [0, divisor - 1, divisor, top - 1, top, 2**31 - 1, *random.Random(0).sample(range(2**31), 1000)]:
         assert (((n * (magic % 2**32) >> 32) + n) % 2**32) >> shift == n // divisor
+
+
+def test_clone_strides_are_pytorchs():
+    chance = random.Random(0)
+    for _ in range(5000):
+        shape = [chance.choice([0, 1, 1, 2, 2, 3, 3]) for _ in range(chance.randint(0, 4))]
+        tensor = torch.empty(200).as_strided(shape, [chance.choice([0, 1, 2, 3, 6, 12]) for _ in shape])
+        assert clone_strides(shape, tensor.stride()) == tensor.clone().stride()

@@ -14,6 +14,7 @@ from restride.dispatch.arguments import split_arguments, with_tensors
 from restride.errors import BadIndex, Invalid, Unsupported
 from restride.ir.transfer import RESULT, VECTOR_BYTES, power_dividing
 from restride.ops import Operator
+from restride.ops.layouts import is_dense
 from restride.ops.operand import Lowering, Operand, require
 from restride.planner import make_plan
 from restride.runtime import private
@@ -134,16 +135,7 @@ def _overlap(written: Tensor, read: Tensor) -> bool:
         return True
     start, other = private.read_address(written), private.read_address(read)
     meet = max(start, other) < min(start + written.nbytes, other + read.nbytes)
-    return meet and not written.is_meta and _is_dense(written) and _is_dense(read)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    expected = 1
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if length > 1 and stride != expected:
-            return False
-        expected *= length
-    return True
+    return meet and not written.is_meta and all(is_dense(t.shape, t.stride()) for t in (written, read))
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from restride.errors import Invalid, Unsupported
 from restride.ir.transfer import Span, Transfer, View
+from restride.ops.layouts import looks_channels_last
 from restride.ops.operand import Lowering, Operand, parts, require, result_of, wrap_axis
 from restride.ops.scalars import ARITHMETIC
 
@@ -29,7 +30,7 @@ def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowerin
     )
     require(all(matching), "the shapes differ off the joined axis")
     shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
-    order = (0, *range(2, len(shape)), 1) if all(map(_looks_channels_last, inputs)) else None
+    order = (0, *range(2, len(shape)), 1) if all(looks_channels_last(p.shape, p.strides) for p in inputs) else None
     result = result_of(out, shape, dtype, order)
 
     # Real inputs fill only the real half of a complex result, so they are a join of their own.
@@ -61,17 +62,3 @@ def _result_type(dtypes: set[torch.dtype], out: Operand | None) -> torch.dtype:
     if dtypes != {dtype} and not dtypes | {dtype} <= CONVERTIBLE:
         raise Unsupported(f"there is no conversion between {', '.join(sorted(map(str, dtypes | {dtype})))}")
     return dtype
-
-
-def _looks_channels_last(piece: Operand) -> bool:
-    """PyTorch's guess at a tensor's memory format, which holds for slices of channels-last tensors too."""
-    if piece.rank not in (4, 5) or piece.numel == 0 or piece.strides[1] == 0:
-        return False
-    least = 0
-    for axis in (1, *range(piece.rank - 1, 1, -1), 0):
-        stride = piece.strides[axis]
-        # Where only the batch is longer than 1, either format would do, and contiguous wins.
-        if stride < least or (axis == 0 and least == piece.strides[1]):
-            return False
-        least = stride * piece.shape[axis]
-    return True

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from restride.errors import BadIndex, Invalid
 from restride.ir.dtypes import DType
 from restride.ir.transfer import RESULT, VECTOR_BYTES, Transfer, View, dense_strides
+from restride.ops.layouts import clone_strides
 
 MAX_RANK = 64  # PyTorch's own limit for most operators
 
@@ -84,8 +85,7 @@ def result_like(out: Operand | None, base: Operand) -> Operand:
     """`out`, or else a new tensor with the strides that a clone of `base` has."""
     if out is not None:
         return result_of(out, base.shape, base.dtype)
-    clone = torch.empty_like(torch.empty_strided(base.shape, base.strides, device="meta"))
-    return Operand(RESULT, base.shape, clone.stride(), base.dtype)
+    return Operand(RESULT, base.shape, clone_strides(base.shape, base.strides), base.dtype)
 
 
 def result_of(
