@@ -75,6 +75,12 @@ def test_the_last_write_wins_in_deterministic_mode(dtype, route):
     check_write(torch.scatter, rand(3, 5, dtype=dtype), 1, ids(4, 3, 30), rand(3, 30, dtype=dtype), last_wins=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_racing_writes_never_mix_the_halves_of_a_complex_number(dtype):
+    check_write(torch.scatter, rand(20_000, dtype=dtype), 0, ids(20_000, 10**6), rand(10**6, dtype=dtype))
+
+
 def test_a_busy_row_is_written_by_one_entry():
     source, index = rand(300, 40), ids(2, 300) * ids(50, 300)
     with profile(**QUEUED), served("strided+sample+writes"):

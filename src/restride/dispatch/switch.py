@@ -29,7 +29,7 @@ def enable(*, include: Names = None, exclude: Names = None, min_bytes: int | Non
         include: the operators to serve; by default all of them.
         exclude: operators to leave to PyTorch.
         min_bytes: smaller calls may go to PyTorch, and 0 sends every call to restride. By default
-            the back end decides. 16-bit and deterministic sums are served at any size.
+            the back end decides. 16-bit sums, and updates in deterministic mode, are served at any size.
     """
     _set_innermost(_routing(include, exclude, min_bytes))
 
