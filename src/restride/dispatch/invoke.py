@@ -49,9 +49,8 @@ def invoke(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None =
     except Invalid:
         pass
     else:
-        if (
-            written is not None and rule.forward and tracking.is_tracked(inputs)
-        ):  # its gradient needs what it overwrites
+        # A gradient that is not linear needs what the call overwrites.
+        if written is not None and rule.forward and tracking.is_tracked(inputs):
             return written.copy_(again(written.clone(), *given[1:], name=operator.name))
         return tracking.run(call, rule, given, written, again)
     return twin(name)(*args, **keyword, **({} if out is None else {"out": out}))  # raises PyTorch's own error

@@ -39,9 +39,8 @@ def _backward(
     slopes = _slopes(result, base, dim, index, source, reduce, include_self or reduce != "prod")
     shared = grad / slopes.share
     kept = shared * slopes.base
-    return kept if include_self else restride.scatter(kept, dim, index, 0), restride.gather(
-        shared, dim, index
-    ) * slopes.source
+    kept = kept if include_self else restride.scatter(kept, dim, index, 0)
+    return kept, restride.gather(shared, dim, index) * slopes.source
 
 
 def _forward(result: Tensor, tangents: list[Tensor], base: Tensor, dim: int, index: Tensor, *args: Any) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from restride.ir.dtypes import DType
 
 Reduction = Literal["write", "sum", "mean", "prod", "amax", "amin"]
+EXTREMES = ("amax", "amin")
 
 
 class Update(NamedTuple):
@@ -22,7 +23,7 @@ SUM = Update("sum")
 
 def identity(reduction: Reduction, dtype: DType) -> float:
     """The value that changes nothing, in an accumulator's type."""
-    if reduction not in ("amax", "amin"):
+    if reduction not in EXTREMES:
         return int(reduction == "prod")
     half = 2 ** (8 * dtype.size - 1)
     lowest, highest = (-inf, inf) if dtype.is_float else (-half, half - 1)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from restride.ir.reduction import identity
+from restride.ir.reduction import EXTREMES, identity
 from restride.kernels.addressing import Addressing, triton_type
 from restride.kernels.structure import Structure
 
@@ -26,7 +26,7 @@ class Reducing:
         self._scaled, self._blank = "scalar_bits" in dict(structure.numbers), "blank" in dict(structure.options)
         self.reduction, self.include_self, _ = structure.update
         self.type = f"tl.{structure.accumulator.name}"
-        self.orders = self.reduction in ("amax", "amin")
+        self.orders = self.reduction in EXTREMES
         self.identity = repr(identity(self.reduction, structure.accumulator)).replace("inf", 'float("inf")')
 
     def full(self, height: int, width: int) -> str:

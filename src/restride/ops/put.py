@@ -10,7 +10,7 @@ from torch import Tensor
 from restride.ir.reduction import SUM, WRITE, Update
 from restride.ir.transfer import ZEROS, Transfer
 from restride.ops.operand import Lowering, Operand, require, require_index, result_like, result_of, single_value
-from restride.ops.update import ENTRY_BYTES, Ids, Walk, lower_update, weight
+from restride.ops.update import Ids, Walk, lower_update, weight
 
 # PyTorch sorts for index_put's and an embedding's sums, so they repeat bit for bit in any mode, and ours must too.
 # Its sort and its walk along each run of equal ids take about as long as moving this many times their bytes.
@@ -92,7 +92,7 @@ def put_arguments(base: Tensor, index: Tensor, source: Tensor, accumulate: bool 
 
 
 def put_bytes(base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> float:
-    return weight(index.numel(), index.numel() * ENTRY_BYTES, base.dtype, "sum" if accumulate else None)
+    return weight(index.numel(), index.numel() * base.element_size(), base.dtype, "sum" if accumulate else None)
 
 
 def embedding_backward(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from restride.errors import Unsupported
-from restride.ir.reduction import WRITE, Update
+from restride.ir.reduction import EXTREMES, WRITE, Update
 from restride.ir.transfer import Index, Transfer, View
 from restride.ops import scalars
 from restride.ops.operand import Lowering, Operand, parts, require, require_something_to_index
@@ -98,7 +98,7 @@ def lower_update(
 def _require_reducible(dtype: torch.dtype, update: Update) -> None:
     reduction = update.reduction
     require(update == WRITE or dtype in scalars.ARITHMETIC, "the dtype has no arithmetic")
-    require(not (dtype.is_complex and reduction in ("amax", "amin")), "complex numbers have no order")
+    require(not (dtype.is_complex and reduction in EXTREMES), "complex numbers have no order")
     require(not (dtype == torch.bool and reduction == "mean"), "booleans have no mean")
     if dtype.is_complex and reduction == "prod":
         raise Unsupported("products of complex numbers are not served")

@@ -6,7 +6,7 @@ from math import prod
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import INT32_LIMIT, power_below
 from restride.ir.dtypes import INT32, INT64, DType, accumulator, word
-from restride.ir.reduction import SUM, Update, identity
+from restride.ir.reduction import EXTREMES, SUM, Update, identity
 from restride.ir.simplify import simplify, split_lanes
 from restride.ir.transfer import Transfer, View, power_dividing
 from restride.planner.entries import entry_axes, in_place, numbering, rival_axes, rivals
@@ -30,7 +30,7 @@ def cell_type(transfer: Transfer) -> DType:
     """The type that atomics would work in. Floats are compared as integers."""
     assert transfer.update is not None
     dtype = accumulator(transfer.target.dtype)
-    return word(dtype.size) if transfer.update.reduction in ("amax", "amin") else dtype
+    return word(dtype.size) if transfer.update.reduction in EXTREMES else dtype
 
 
 def needs_scratch(transfer: Transfer) -> bool:
@@ -46,7 +46,7 @@ def plan_atomics(plan: Plan, transfer: Transfer) -> None:
         return
     assert transfer.update is not None
     reduction, include_self, _ = transfer.update
-    dtype, orders = cell_type(transfer), reduction in ("amax", "amin")
+    dtype, orders = cell_type(transfer), reduction in EXTREMES
     sources = [_in_scratch(plan, transfer, dtype, Update(reduction) if orders else SUM)]
     # An extreme that no element can be shows by itself which places were named. Others need a count.
     shows = orders and dtype != transfer.target.dtype

@@ -64,9 +64,8 @@ def pieces(backend: Backend, transfer: Transfer) -> Launch | None:
         return None
     if transfer.rank == 1:  # a tile needs an axis for its rows
         transfer = transfer.reshaped((1, *transfer.shape), 1, lambda view: view.strided((0, *view.strides)))
-    if transfer.shape[-1] < backend.piece_length or not (
-        tiling := _sorting_tiling(backend, transfer, backend.piece_length)
-    ):
+    tiling = _sorting_tiling(backend, transfer, backend.piece_length)
+    if tiling is None or transfer.shape[-1] < backend.piece_length:
         return None
     return Launch("pieces", "lines", transfer, tiling, options={"threads": tiling.warps * backend.warp_size})
 

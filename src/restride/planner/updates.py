@@ -7,7 +7,7 @@ from restride.ir.dtypes import accumulator
 from restride.ir.simplify import simplify
 from restride.ir.transfer import Transfer
 from restride.planner.atomics import cell_type, needs_scratch, plan_atomics, plan_writes
-from restride.planner.entries import SCRATCH_PER_ENTRY, entry_axes, in_place, owner_count, rivals
+from restride.planner.entries import SCRATCH_PER_ENTRY, entry_axes, in_place, owner_count, rival_axes, rivals
 from restride.planner.lines import line_tiling, plan_lines, plan_scan, scan_tiling
 from restride.planner.owners import owner_tiling, plan_owners
 from restride.planner.plan import Launch, Plan
@@ -54,8 +54,7 @@ def _may_be_unordered(transfer: Transfer, backend: Backend, deterministic: bool)
     reduction, _, repeatable = transfer.update
     allowed = not (deterministic or repeatable)
     if reduction == "write":
-        moving = (axis for source in transfer.sources for axis, stride in enumerate(source.strides) if stride)
-        return allowed or not any(axis == transfer.axis or transfer.is_pooled(axis) for axis in moving)
+        return allowed or not any(source.strides[axis] for source in transfer.sources for axis in rival_axes(transfer))
     dtype = cell_type(transfer)
     return reduction != "prod" and dtype.name in backend.atomic_types and (allowed or not dtype.is_float)
 
