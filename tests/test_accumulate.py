@@ -84,8 +84,8 @@ def test_each_alpha_gets_its_own_plan():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("count", [256, 257, 1000, 2048, 2049, 3000, 8192, 8200])
 def test_low_precision_ones_do_not_stall_at_any_size(count, dtype):
-    zeros, ones, index = rand(2, 8, dtype=dtype).zero_(), rand(count, 8, dtype=dtype).fill_(1), ids(1, count)
-    want = torch.tensor([[count], [0]], dtype=dtype, device=DEVICE).repeat(1, 8)
+    zeros, ones, index = rand(2, 128, dtype=dtype).zero_(), rand(count, 128, dtype=dtype).fill_(1), ids(1, count)
+    want = torch.tensor([[count], [0]], dtype=dtype, device=DEVICE).repeat(1, 128)
     with restride.use(min_bytes=2**40), served():
         assert_same(zeros.index_add(0, index, ones), want)
         assert_same(zeros[:, 0].scatter_add(0, index, ones[:, 0]), want[:, 0].contiguous())

@@ -71,6 +71,18 @@ def test_deterministic_mode_repeats_bit_for_bit(name, count, width, dtype):
     assert_sum(first, want, terms=count**0.5 * 8)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["index_add", "scatter_add_by_element", "scatter_add_by_column", "index_mean"])
+def test_deterministic_float_sums_use_no_atomics(name, dtype):
+    """The interpreter runs programs in order, so there atomics would repeat too."""
+    arguments = rand(6, 3, dtype=dtype), ids(6, 200), rand(200, 3, dtype=dtype)
+    for deterministic in (False, True):
+        torch.use_deterministic_algorithms(deterministic)
+        with profile(max_owner_entries=0), restride.use(min_bytes=0), served() as lines:
+            UPDATES[name](*arguments)
+        assert ("atomics" in lines[-1]) != deterministic
+
+
 @pytest.mark.parametrize("name", ["index_put_sum", "embedding"])
 def test_sums_that_repeat_in_pytorch_use_no_atomics_in_any_mode(name):
     with profile(max_owner_entries=0), restride.use(min_bytes=0), served() as lines:
