@@ -9,8 +9,9 @@ from harness import DEVICE, check_move, check_sum, check_write, ids, profile, ra
 
 from restride.backends.profile import Tile
 from restride.dispatch.invoke import twin
+from restride.ops import OPERATORS
 
-BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
+BF16, F32, I32, U8, BOOL = torch.bfloat16, torch.float32, torch.int32, torch.uint8, torch.bool
 NO_ATOMICS = {"atomic_types": frozenset()}
 SORTED = {**NO_ATOMICS, "max_owner_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
@@ -26,6 +27,12 @@ ROUTES = {
     "sorted": {**SORTED, "chunk_length": 8},
 }
 UNORDERED = ("scatter", "index_copy", "put")
+MOVES = ("index_fill", "masked_scatter")  # of the operators that update
+STOCK = {
+    "cat": torch.cat,
+    "repeat_interleave": lambda counts, size: torch.repeat_interleave(counts, output_size=size),
+    "pad_backward": lambda grad, source, pads, name: getattr(torch.ops.aten, f"{name}_backward")(grad, source, pads),
+}
 
 
 class Entry(NamedTuple):
@@ -43,18 +50,18 @@ class Entry(NamedTuple):
     @property
     def function(self):
         name = self.operator + "_" * self.in_place
-        return partial(torch.cat if name == "cat" else twin(name), **self.keyword)
+        return partial(STOCK.get(name) or twin(name), **self.keyword)
 
     @property
     def index_position(self):
-        return {"cat": None, "repeat": None, "index_put": 1, "put": 1, "embedding_dense_backward": 1}.get(
-            self.operator, 2
-        )
+        if self.operator in ("index", "take", "index_put", "put", "embedding_dense_backward"):
+            return 1
+        return 2 if self.operator.startswith(("gather", "index_", "scatter")) else None
 
     def check(self, arguments, schedule=None, **limits):
         """Run under the entry's limits, and compare in the way that suits the operator."""
         check = check_sum
-        if self.operator in ("gather", "index_select", "repeat", "cat", "index_fill"):
+        if self.operator in MOVES or not (OPERATORS[self.operator].updates_first or "backward" in self.operator):
             check = check_move
         elif self.operator in UNORDERED and isinstance(arguments[-1], torch.Tensor):
             check = partial(check_write, last_wins=self.deterministic)
@@ -79,6 +86,8 @@ def columns(lines, bound, count, dtype=torch.float32, *more):
 RADIX = "rank+offsets+place"
 ALONE = {"include_self": False}
 SEGMENTS, SCANNED, SPARES = "keys+count+edges+segments", "keys+count+edges+scanned", "sample+atomics+fold"
+MASKED, CONTIGUOUS = "tally+totals+masked", {"memory_format": torch.contiguous_format}
+SMALL_GROUPS = {"masked": Tile(warps=1, depth=2), "tally": Tile(warps=1, depth=4), "totals": Tile(warps=1, depth=1)}
 
 CATALOGUE = {
     "strided_vectors": Entry("strided", "repeat", lambda r, i: (r(5, 40), (13, 3))),
@@ -95,9 +104,41 @@ CATALOGUE = {
     "staged_shared_index": Entry("staged", "index_select", lambda r, i: (r(20, 512, dtype=BF16), 1, i(512, 256))),
     "staged_outer_axis": Entry("staged", "gather", lambda r, i: (r(2, 40, 70), 1, i(40, 2, 90, 70))),
     "table_vectors": Entry("table", "cat", lambda r, i: ([r(n % 5 * 9 + 1, 64) for n in range(40)], 0)),
-    "table_inner_axis": Entry("table", "cat", lambda r, i: ([r(3, n % 7 + 1, 5) for n in range(40)], 1)),
+    "table_inner_axis": Entry("table", "cat", lambda r, i: ([r(3, n % 7 + 7, 5) for n in range(40)], 1)),
     "converting": Entry("strided", "cat", lambda r, i: ([r(40, 30, dtype=BF16), i(9, 50, 30), r(3, 30)], 0)),
     "real_into_complex": Entry("strided", "cat", lambda r, i: ([r(40, 30), r(9, 30, dtype=torch.complex64)], 0)),
+    "interleaved": Entry("interleaved", "cat", lambda r, i: ([r(70, n % 3 + 1, dtype=BF16) for n in range(50)], 1)),
+    "two_indices": Entry("rows", "index", lambda r, i: (r(5, 6, 128), [i(5, 7, 1), i(6, 4)])),
+    "staged_pairs": Entry("staged", "index", lambda r, i: (r(20, 9, 9), [None, i(9, 36), i(9, 36)])),
+    "slabs_two_indices": Entry("slabs", "index", lambda r, i: (r(4, 5, 104), [i(4, 70), i(5, 70)]), TINY_CACHE),
+    "flat_index": Entry("strided", "take", lambda r, i: (r(9, 20).T, i(180, 30, 50))),
+    "transposing_short_axes": Entry(
+        "transposing", "clone", lambda r, i: (r(8, 8, 3, 8, 8, dtype=BF16).permute(4, 3, 2, 1, 0),), keyword=CONTIGUOUS
+    ),
+    "transposing_pixels": Entry(
+        "transposing", "clone", lambda r, i: (r(70, 90, 3, dtype=U8).transpose(0, 1),), keyword=CONTIGUOUS
+    ),
+    "reversed_words": Entry("strided", "flip", lambda r, i: (r(9, 5, 200, dtype=U8), (0, 2))),
+    "rolled_vectors": Entry("strided", "roll", lambda r, i: (r(3, 7, 9, 16), (-3, 4), (1, 2))),
+    "padded": Entry("strided", "pad", lambda r, i: (r(3, 20, 30, dtype=BF16), (1, 2, -1, 3), "constant", 1.5)),
+    "padded_vectors": Entry("strided", "pad", lambda r, i: (r(3, 20, 32), (4, 8, 2, 1), "constant", -1.0)),
+    "reflected": Entry("strided", "pad", lambda r, i: (r(3, 20, 30), (3, 2, -1, 3), "reflect")),
+    "replicated": Entry("strided", "pad", lambda r, i: (r(3, 20, 30), (3, 2, -1, 3), "replicate")),
+    "folded": Entry(
+        "folded", "pad_backward", lambda r, i: (r(9, 8, 25), r(9, 4, 20), (3, 2, 2, 2), "reflection_pad2d")
+    ),
+    "folded_edges": Entry(
+        "folded",
+        "pad_backward",
+        lambda r, i: (r(9, 8, 21, dtype=BF16), r(9, 6, 20, dtype=BF16), (2, -1, 1, 1), "replication_pad2d"),
+    ),
+    "packed": Entry(MASKED, "masked_select", lambda r, i: (r(50, 90).T, r(90, 50, dtype=BOOL)), SMALL_GROUPS),
+    "packed_rows": Entry(MASKED, "masked_select", lambda r, i: (r(50, 3, 256), r(50, 1, 1, dtype=BOOL))),
+    "unpacked": Entry(MASKED, "masked_scatter", lambda r, i: (r(30, 90), r(30, 90, dtype=BOOL), r(2700))),
+    "unpacked_rows": Entry(
+        MASKED, "masked_scatter", lambda r, i: (r(50, 128), r(50, 1, dtype=BOOL), r(6400)), {}, True
+    ),
+    "runs": Entry("runs", "repeat_interleave", lambda r, i: (i(1, 900) + 3, 2700)),
     "atomics_rows": Entry("strided+atomics", "index_add", rows(7, 90, 32)),
     "atomics_per_element": Entry("atomics", "scatter_add", lambda r, i: (r(9, 8), 1, i(8, 9, 70), r(9, 70)), {}, True),
     "atomics_in_scratch": Entry("strided+atomics+finish", "scatter_add", elements(9, 8, 70, BF16)),

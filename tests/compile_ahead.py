@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import triton
 import triton.language as tl
@@ -12,10 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from restride.backends import detect
-from restride.dispatch.call import lower
+from restride.dispatch import explain
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import bind
-from restride.ops import OPERATORS
 from restride.planner import make_plan, plan
 from restride.runtime import code_cache
 from restride.runtime.launcher import COMPILE_OPTIONS
@@ -32,10 +32,16 @@ def compile_for_sm90(bound):
 
 
 def instructions(entry, arguments, **limits):
-    out = arguments[0] if entry.in_place else None
-    lowering = lower(OPERATORS[entry.operator], (*arguments, *entry.keyword.values()), out)
-    backend = replace(detect.REFERENCE, **entry.limits, **limits)
-    launches = make_plan(lowering.transfers, backend, entry.deterministic).steps
+    backend, launches = replace(detect.REFERENCE, **entry.limits, **limits), []
+
+    def planned(transfers, *_):
+        made = make_plan(transfers, backend, entry.deterministic)
+        launches.extend(made.steps)
+        return made
+
+    with mock.patch.object(explain, "make_plan", planned):
+        explain.explain(entry.function, *arguments)
+    assert launches
     ptx = "".join(compile_for_sm90(bind(launch, backend.max_programs)).asm["ptx"] for launch in launches)
     return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))
 

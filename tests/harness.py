@@ -12,7 +12,7 @@ import torch
 
 import restride
 from restride.backends import detect
-from restride.bench.measure import logged
+from restride.bench import measure
 from restride.dispatch.call import PLANS
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -48,6 +48,16 @@ LAYOUTS = {
     "expanded": lambda x: x[:1].expand(x.shape),
 }
 WRITABLE = [name for name in LAYOUTS if name != "expanded"]
+
+
+@contextlib.contextmanager
+def logged():
+    """The log of the block, without the copies that PyTorch and the tests make all along and that stay PyTorch's."""
+    with measure.logged() as lines:
+        try:
+            yield lines
+        finally:
+            lines[:] = [line for line in lines if not line.startswith(("clone: pytorch", "copy_: pytorch"))]
 
 
 @contextlib.contextmanager

@@ -12,6 +12,15 @@ import restride
 
 VECTORISED = ["strided_vectors", "strided_lookup_vectors", "rows", "slabs", "repeated", "transposing", "table_vectors"]
 VECTORISED += ["transposing_join", "staged_shared_index", "segments_dense", "segments_in_chunks", "writes_rows"]
+VECTORISED += [
+    "two_indices",
+    "transposing_short_axes",
+    "rolled_vectors",
+    "padded_vectors",
+    "packed_rows",
+    "unpacked_rows",
+]
+CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
 
 
 @pytest.mark.parametrize("offsets", ["narrow", "wide"])
@@ -20,7 +29,7 @@ def test_every_schedule_compiles_with_asserts_and_wide_accesses(offsets):
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
     for name, entry in CATALOGUE.items():
-        assert ("__assertfail" in compiled[name]) == bool(entry.index_position), name
+        assert ("__assertfail" in compiled[name]) == bool(entry.index_position or entry.operator in CHECKED), name
         assert offsets == "wide" or not any(found.startswith("div") for found in compiled[name]), name
     for name in VECTORISED:
         for access in ("ld", "st"):

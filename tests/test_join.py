@@ -34,7 +34,7 @@ def test_few_launches_for_any_number_of_inputs(count, most_steps):
     check_move(torch.vstack, rows)
 
 
-@pytest.mark.parametrize(("width", "schedule"), [(31, "strided"), (32, "table")])
+@pytest.mark.parametrize(("width", "schedule"), [(31, "interleaved"), (32, "table")])
 def test_a_dozen_inputs_take_a_table_only_if_each_fills_whole_lines(width, schedule):
     check_move(torch.cat, [rand(5, width) for _ in range(12)], 1, schedule=schedule)
 

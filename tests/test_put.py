@@ -96,7 +96,7 @@ def test_brackets_and_their_backward_pass_arrive():
 
     check_move(assign, rand(5, 6), ids(6, 3))
     table = rand(2, 8, dtype=torch.bfloat16).requires_grad_()
-    with restride.use(min_bytes=2**40), served():
+    with restride.use(min_bytes=2**40, exclude="index"), served():
         table[ids(1, 1000)].sum().backward()
     assert table.grad.tolist() == [[1000] * 8, [0] * 8]
 

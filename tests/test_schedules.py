@@ -42,13 +42,14 @@ def test_with_broadcast_operands(name, who, axes):
 def spoiled(entry, kind):
     arguments = entry.arguments()
     index = arguments[entry.index_position]
-    index = index[-1] if isinstance(index, list) else index
+    axis = len(index) - 1 if isinstance(index, list) else None
+    index = index if axis is None else index[axis]
     bound = {
-        "index_put": lambda: arguments[0].shape[-1],
         "put": arguments[0].numel,
+        "take": arguments[0].numel,
         "embedding_dense_backward": lambda: arguments[2],
-    }.get(entry.operator, lambda: arguments[0].shape[arguments[1]])()
-    negative = -bound - 1 if entry.operator in ("index_put", "put", "index_fill") else -1
+    }.get(entry.operator, lambda: arguments[0].shape[arguments[1] if axis is None else axis])()
+    negative = -bound - 1 if entry.operator in ("index", "take", "index_put", "put", "index_fill") else -1
     past_int32 = 2**32 if index.dtype == torch.int64 else 2**31 - 1
     index[(-1,) * index.dim()] = {"bound": bound, "negative": negative, "huge": past_int32}[kind]
     return arguments

@@ -10,4 +10,4 @@ class Unsupported(NotImplementedError):
 
 
 class BadIndex(IndexError, RuntimeError):
-    """An index is out of range. PyTorch raises either base class, depending on the operator."""
+    """An index, a count or a mask leads out of range. PyTorch raises either base class, depending on the operator."""

@@ -40,7 +40,11 @@ class Backend:
     rows: Tile
     transposing: Tile
     staged: Tile  # `warps` is the least; a long row takes more
-    scanned: Tile  # the same
+    interleaved: Tile
+    masked: Tile
+    tally: Tile  # fewer than 2**15 elements
+    totals: Tile
+    scanned: Tile  # as for `staged`
     lines: Tile  # the same
     radix: Tile  # `depth` is the most; a short index takes less
     segments: Tile

@@ -6,7 +6,7 @@ from torch import Tensor
 from restride.backends import detect
 from restride.bench.case import stored
 
-F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+F32, BF16, F16, U8 = torch.float32, torch.bfloat16, torch.float16, torch.uint8
 
 
 def device() -> str:
@@ -15,6 +15,15 @@ def device() -> str:
 
 def rand(*shape: int, dtype: torch.dtype = F32) -> Tensor:
     return torch.randn(*shape, device=device(), dtype=dtype)
+
+
+def noise(*shape: int, dtype: torch.dtype) -> Tensor:
+    """`rand`, for bytes too."""
+    return (
+        rand(*shape, dtype=dtype)
+        if dtype.is_floating_point
+        else torch.randint(256, shape, device=device(), dtype=dtype)
+    )
 
 
 def ids(high: int, *shape: int) -> Tensor:

@@ -55,16 +55,16 @@ class Report:
 
     @property
     def workloads(self) -> list[Result]:
-        """The cases outside the skew sweep, which is compared with itself and not with a floor."""
-        return [case for case in self.cases if not case.name.startswith("skew.")]
+        """The cases outside the sweep and the pairs, which are compared among themselves."""
+        return [case for case in self.cases if not case.name.startswith(("skew.", "pair."))]
 
-    def sweep(self) -> dict[tuple[str, str], dict[str, Result]]:
-        """The sweep's cases by kind and width, and then by their ids."""
+    def sweep(self, family: str = "skew") -> dict[tuple[str, str], dict[str, Result]]:
+        """A family's cases by the two middle parts of their names, and then by the last."""
         found: dict[tuple[str, str], dict[str, Result]] = {}
         for case in self.cases:
-            if case.name.startswith("skew."):
-                _, kind, width, ids = case.name.split(".")
-                found.setdefault((kind, width), {})[ids] = case
+            if case.name.startswith(f"{family}."):
+                _, first, second, last = case.name.split(".")
+                found.setdefault((first, second), {})[last] = case
         return found
 
     def ratios(self, contender: str) -> list[float]:
@@ -95,7 +95,9 @@ def show(report: Report) -> None:
         extra = None if case.extra_bytes is None else case.extra_bytes / 1e6
         times = (_cell(value, 0 if case.floor_us else 1) for value in (case.floor_us, *map(case.us, contenders)))
         table.add_row(case.name, case.schedule, *times, _cell(case.over_floor("restride"), 2), _cell(extra, 1))
-    output.print(report.title, *(filled for filled in (table, _sweep_table(report)) if filled.rows))
+    output.print(
+        report.title, *(filled for filled in (table, _pairs_table(report), _sweep_table(report)) if filled.rows)
+    )
     for contender in contenders:
         if ratios := report.ratios(contender):
             output.print(
@@ -108,6 +110,18 @@ def show(report: Report) -> None:
         for contender, timing in case.timings.items():
             if timing.problem:
                 output.print(f"{case.name}: {contender} {timing.problem}")
+
+
+def _pairs_table(report: Report) -> Table:
+    """restride's time over the floor for each kind of input; then the worst ratio to the aligned one."""
+    pairs = report.sweep("pair")
+    kinds = list(dict.fromkeys(kind for cases in pairs.values() for kind in cases))
+    table = plain_table(["pair", "dtype"], [*(f"{kind} x floor" for kind in kinds), "x aligned"])
+    for names, cases in pairs.items():
+        ratios = {kind: case.over_floor("restride") for kind, case in cases.items()}
+        worst = _worst((ratio, ratios.get("aligned")) for ratio in ratios.values())
+        table.add_row(*names, *(_cell(ratios.get(kind), 2) for kind in kinds), worst)
+    return table
 
 
 def _sweep_table(report: Report) -> Table:

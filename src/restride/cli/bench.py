@@ -13,12 +13,14 @@ from rich.progress import MofNCompleteColumn, Progress
 import restride
 from restride.backends import detect
 from restride.bench import measure, report
+from restride.bench.family import FAMILY
+from restride.bench.pairs import PAIRS
 from restride.bench.skew import SWEEP
 from restride.bench.workloads import WORKLOADS
 from restride.cli.errors import UserError
 from restride.cli.info import device_name, triton_version
 
-CASES = WORKLOADS | SWEEP
+CASES = WORKLOADS | FAMILY | PAIRS | SWEEP
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 

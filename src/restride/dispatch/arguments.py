@@ -9,15 +9,26 @@ from torch import Tensor
 from restride.errors import Unsupported
 from restride.ops import Operator
 
+WRAPPED_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
 
 def engine_arguments(
     operator: Operator, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], Any]:
     """An ATen call as the operator's arguments and the tensor that it writes, if any."""
-    out = args[0] if overload.partition(".")[0][-1] == "_" else kwargs.get("out")
-    if kwargs:  # beside `out`, no operator has more than one
-        args = (*args, *(value for name, value in kwargs.items() if name != "out"))
+    out = args[0] if overload.partition(".")[0][-1] == "_" else kwargs.get("out", kwargs.get("grad_input"))
+    if kwargs:  # beside the result, no operator has more than one
+        args = (*args, *(value for name, value in kwargs.items() if name not in ("out", "grad_input")))
+    args = operator.translate(overload, *args) if operator.translate else args
     return operator.adapt(*args) if operator.adapt else args, out
+
+
+def as_tensor(value: Tensor | complex) -> Tensor:
+    """A number becomes the 0-d CPU tensor that PyTorch wraps it in."""
+    if isinstance(value, Tensor):
+        return value
+    dtype = torch.uint64 if type(value) is int and value >= 2**63 else WRAPPED_TYPES[type(value)]
+    return torch.full((), value, dtype=dtype, device="cpu")
 
 
 def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:

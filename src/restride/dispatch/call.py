@@ -91,14 +91,20 @@ class Call:
         return cls(operator, args, out)
 
     def run(self) -> Tensor:
-        (_, shape, strides, dtype, _), program = self._prepared
-        result = allocate(shape, strides, dtype, self._device, self._deterministic) if self._out is None else self._out
+        (_, shape, strides, dtype, *_), program = self._prepared
         logger.debug("%s: %s", self.name, program.schedule)
+        if program.measures:  # any tensor holds the result's slot until then
+            return program([self._tensors[0], *self._tensors], [0, *self._addresses], self._made_to_measure)
+        result = allocate(shape, strides, dtype, self._device, self._deterministic) if self._out is None else self._out
         try:
-            program([result, *self._tensors], [result.data_ptr(), *self._addresses])
+            return program([result, *self._tensors], [result.data_ptr(), *self._addresses])
         except BadIndex as error:
             raise BadIndex(f"{self.name}(): {error}") from None
-        return result
+
+    def _made_to_measure(self, size: int) -> Tensor:
+        _, (_, *row), strides, dtype, *_ = self._prepared.result
+        shape = (size // (strides[0] * dtype.itemsize), *row)
+        return allocate(shape, strides, dtype, self._device, self._deterministic)
 
 
 def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Lowering:
@@ -122,7 +128,7 @@ def updates_in_place(operator: Operator, tensors: Sequence[Tensor], out: Tensor)
 
 def _operand(slot: int, tensor: Tensor) -> Operand:
     alignment = power_dividing(VECTOR_BYTES, private.read_address(tensor))
-    return Operand(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment)
+    return Operand(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment, tensor.is_cpu)
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:

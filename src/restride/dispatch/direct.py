@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from restride.dispatch import gradients
-from restride.dispatch.invoke import exactly, integer, invoke, number, tensor_list, tensors
+from restride.dispatch import gradients, padding_gradients
+from restride.dispatch.invoke import exactly, integer, integers, invoke, number, tensor_list, tensors
 from restride.dispatch.reduction_gradients import rule_for
 
 
@@ -29,6 +29,31 @@ def gather_backward(grad: Tensor, self: Tensor, dim: int, index: Tensor, sparse_
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.index_select`."""
     return invoke("index_select", *_indexed(input, dim, index), out=out)
+
+
+def index(input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """`input[indices]`, for ids and masks. None stands for a whole axis."""
+    return invoke("index", *tensors(input=input), tensor_list("indices", indices, gaps=True))
+
+
+def take(input: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.take`."""
+    return invoke("take", *tensors(input=input, index=index), out=out)
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """`torch.masked_select`."""
+    return invoke("masked_select", *tensors(input=input, mask=mask))
+
+
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """`torch.masked_scatter`."""
+    return invoke("masked_scatter", *tensors(input=input, mask=mask, source=source))
+
+
+def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """`Tensor.masked_scatter_`."""
+    return invoke("masked_scatter_", *tensors(input=input, mask=mask, source=source))
 
 
 def index_add(
@@ -185,6 +210,25 @@ def repeat(input: Tensor, *sizes: int | Sequence[int], repeats: Sequence[int] | 
     return invoke("repeat", *tensors(input=input), [integer("repeats", n) for n in given])
 
 
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """`torch.repeat_interleave`."""
+    tensors(input=input)
+    size = None if output_size is None else integer("output_size", output_size)
+    if repeats is None:
+        return invoke("repeat_interleave", input, rule=gradients.UNDEFINED, output_size=size)
+    source, axis = (input.flatten(), 0) if dim is None else (input, integer("dim", dim))
+    length, axis = source.size(axis), axis % source.dim()
+    if isinstance(repeats, Tensor):
+        if repeats.shape in ((), (1,), (length,)):
+            return index_select(source, axis, repeat_interleave(repeats.expand(length), output_size=size))
+    elif (times := integer("repeats", repeats)) >= 0 and size in (None, times * length):
+        copies = source.unsqueeze(axis + 1).expand(*source.shape[: axis + 1], times, *source.shape[axis + 1 :])
+        return clone(copies, memory_format=torch.contiguous_format).flatten(axis, axis + 1)
+    return torch.repeat_interleave(input, repeats, dim, output_size=size)  # raises PyTorch's own error
+
+
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """`torch.cat`."""
     return invoke("cat", tensor_list("tensors", tensors), integer("dim", dim), out=out)
@@ -195,6 +239,54 @@ def vstack(tensors: Sequence[Tensor], *, out: Tensor | None = None) -> Tensor:
     if not (rows := tensor_list("tensors", tensors)):
         raise RuntimeError("vstack expects a non-empty list of tensors")
     return cat([row if row.dim() >= 2 else row.reshape(1, row.numel()) for row in rows], out=out)
+
+
+def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
+    """`torch.flip`."""
+    return invoke("flip", *tensors(input=input), integers("dims", dims))
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Tensor:
+    """`torch.roll`."""
+    shifts, dims = (given if isinstance(given, Sequence) else [given] for given in (shifts, dims))
+    return invoke("roll", *tensors(input=input), integers("shifts", shifts), integers("dims", dims))
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """`torch.pixel_shuffle`."""
+    return invoke("pixel_shuffle", *tensors(input=input), integer("upscale_factor", upscale_factor))
+
+
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """`torch.pixel_unshuffle`."""
+    return invoke("pixel_unshuffle", *tensors(input=input), integer("downscale_factor", downscale_factor))
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    """`torch.channel_shuffle`."""
+    return invoke("channel_shuffle", *tensors(input=input), integer("groups", groups))
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """`torch.nn.functional.pad`."""
+    fill = 0 if value is None else number("value", value)
+    if isinstance(fill, complex):
+        raise TypeError("argument 'value' must be a real number, not complex")
+    return invoke(
+        "pad",
+        *tensors(input=input),
+        integers("pad", pad),
+        exactly(str, "mode", mode),
+        float(fill),
+        rule=padding_gradients.PAD,
+    )
+
+
+def clone(input: Tensor, *, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+    """`torch.clone`."""
+    return invoke(
+        "clone", *tensors(input=input), memory_format=exactly(torch.memory_format, "memory_format", memory_format)
+    )
 
 
 def _indexed(input: Tensor, dim: int, index: Tensor, **others: Tensor) -> tuple[Any, ...]:

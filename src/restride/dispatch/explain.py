@@ -12,6 +12,7 @@ from restride.dispatch import direct, overrides
 from restride.dispatch.arguments import engine_arguments, require_plain, split_arguments
 from restride.dispatch.call import lower
 from restride.dispatch.invoke import twin
+from restride.dispatch.routing import Routing, outright_refusal
 from restride.errors import Invalid, Unsupported
 from restride.kernels.emitter import bind
 from restride.ops import OPERATORS, Operator
@@ -29,7 +30,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     for reading, and its layout may change. restride's operators are planned and not run: they return
     zeros, and leave `out=` and in-place operands as they are. Meta tensors are enough.
     """
-    with _Explainer() as explainer:
+    with _Explainer() as explainer, _CircularPads():
         _through_pytorch(function)(*args, **kwargs)
     name = getattr(function, "__name__", "the function")
     return "\n".join(explainer.lines) or f"{name} reaches none of restride's operators: {', '.join(OPERATORS)}"
@@ -57,13 +58,16 @@ class _Explainer(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         overload = func.name().removeprefix("aten::")
-        if (operator := BY_OVERLOAD.get(overload)) is None:
+        operator, routing = BY_OVERLOAD.get(overload), overrides.active()
+        if operator is None or (operator.opt_in and not (routing and operator.name in routing.operators)):
             if (composite := private.composite_kernel(func)) is None:
                 return func(*args, **kwargs)
             with self:
                 return composite(*args, **kwargs)
         try:
             require_plain((*args, *kwargs.values()))
+            if reason := outright_refusal(operator, args, kwargs):
+                raise Unsupported(reason)
             arguments, out = engine_arguments(operator, overload, args, kwargs)
             lowering = lower(operator, arguments, out)
         except (Invalid, Unsupported) as refusal:
@@ -80,19 +84,30 @@ class _Explainer(private.TorchDispatchMode):
         ]
         for number, step in enumerate(plan.steps, 1):
             self.lines += [f"\nstep {number}: {step.schedule}", *_describe(step, backend)]
-        _, shape, strides, dtype, _ = lowering.result
+        _, shape, strides, dtype, *_ = lowering.result
         return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_() if out is None else out
+
+
+class _CircularPads(torch.overrides.TorchFunctionMode):
+    """PyTorch takes circular padding apart above autograd, before the explainer could see it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.nn.functional.pad or kwargs.get("mode") != "circular":
+            return func(*args, **kwargs)
+        with torch.inference_mode():  # which has no such layer
+            padded = func(*args, **kwargs)
+        return torch.zeros_like(padded, requires_grad=args[0].requires_grad and torch.is_grad_enabled())
 
 
 def _routing_note(operator: Operator, args: Any, kwargs: Any, backend: Backend, device: torch.device) -> str:
     if detect.for_device(device) is None:
         return f" (planned only: no back end runs on {device.type} here)"
-    default = overrides.Routing(backend, frozenset(OPERATORS), backend.min_bytes, backend.min_bytes_per_input)
-    routing = overrides.active() or default
+    routing = overrides.active() or Routing.default(backend)
     if operator.name not in routing.operators:
         return " (excluded: the drop-in leaves this call to PyTorch)"
-    small = routing.is_small(operator, args, kwargs)
-    return " (below min_bytes: the drop-in leaves this call to PyTorch)" if small else ""
+    reason = routing.refusal(operator, args, kwargs)
+    return f" ({reason}: the drop-in leaves this call to PyTorch)" if reason else ""
 
 
 def _describe(step: Launch, backend: Backend) -> Iterator[str]:

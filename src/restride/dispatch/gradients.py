@@ -1,7 +1,7 @@
 """The derivatives of direct calls, written in direct calls so that they can be differentiated again."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn, cast
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,6 +39,26 @@ def gather(grad: Tensor, source: Input, dim: int, index: Tensor, sparse: bool = 
 
 def index_select(grad: Tensor, source: Input, dim: int, index: Tensor) -> Gradients:
     return (restride.index_add(zeros(grad, source.shape), dim, index, grad),)
+
+
+def index(grad: Tensor, source: Input, indices: list[Tensor | None]) -> Gradients:
+    return (restride.index_put_(grad.new_zeros(source.shape), indices, grad, accumulate=True),)
+
+
+def take(grad: Tensor, source: Input, index: Tensor) -> Gradients:
+    return (restride.put(zeros(grad, source.shape), index, grad, accumulate=True),)
+
+
+def masked_select(grad: Tensor, source: Input, mask: Tensor) -> Gradients:
+    return (restride.masked_scatter(zeros(grad, source.shape), mask, grad).sum_to_size(source.shape),)
+
+
+def masked_scatter(grad: Tensor, base: Input, mask: Tensor, source: Input) -> Gradients:
+    kept = grad.masked_fill(mask, 0).sum_to_size(base.shape) if base.wanted else None
+    if not source.wanted:
+        return kept, None
+    used = restride.masked_select(grad, mask)
+    return kept, restride.cat([used, zeros(grad, (source.shape.numel() - len(used),))])
 
 
 def index_add(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input, alpha: complex) -> Gradients:
@@ -81,12 +101,12 @@ def index_put(
     kept = grad if accumulate or not base.wanted else restride.index_put(grad, indices, grad.new_zeros(()))
     if not isinstance(values, Input) or not values.wanted:
         return kept, None
-    return kept, cast(Tensor, torch.ops.aten.index(grad, indices)).sum_to_size(values.shape)
+    return kept, restride.index(grad, indices).sum_to_size(values.shape)
 
 
 def put(grad: Tensor, base: Input, index: Tensor, source: Input, accumulate: bool) -> Gradients:
     kept = grad if accumulate or not base.wanted else restride.put(grad, index, zeros(grad, source.shape))
-    return kept, grad.take(index) if source.wanted else None
+    return kept, restride.take(grad, index) if source.wanted else None
 
 
 def embedding_backward(
@@ -114,6 +134,30 @@ def cat(grad: Tensor, inputs: Sequence[Input], dim: int) -> Gradients:
     return grads
 
 
+def flip(grad: Tensor, source: Input, dims: Sequence[int]) -> Gradients:
+    return (restride.flip(grad, dims),)
+
+
+def roll(grad: Tensor, source: Input, shifts: Sequence[int], dims: Sequence[int]) -> Gradients:
+    return (restride.roll(grad, [-shift for shift in shifts], dims),)
+
+
+def pixel_shuffle(grad: Tensor, source: Input, factor: int) -> Gradients:
+    return (restride.pixel_unshuffle(grad, factor),)
+
+
+def pixel_unshuffle(grad: Tensor, source: Input, factor: int) -> Gradients:
+    return (restride.pixel_shuffle(grad, factor),)
+
+
+def channel_shuffle(grad: Tensor, source: Input, groups: int) -> Gradients:
+    return (restride.channel_shuffle(grad, source.shape[1] // groups),)
+
+
+def clone(grad: Tensor, source: Input, memory_format: torch.memory_format) -> Gradients:
+    return (grad,)
+
+
 def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Zeros that take no memory: a sum reads them as its base, and writes each element once."""
     return like.new_zeros(()).expand(shape)
@@ -137,6 +181,10 @@ UNDEFINED = Rule(scatter_with_reduce, forward=scatter_with_reduce)
 RULES = {
     "gather": Rule(gather),
     "index_select": Rule(index_select),
+    "index": Rule(index, index_position=1),
+    "take": Rule(take, index_position=1),
+    "masked_select": Rule(masked_select, index_position=1),
+    "masked_scatter": Rule(masked_scatter, index_position=1),
     "index_add": Rule(index_add),
     "index_copy": Rule(index_copy),
     "index_fill": Rule(index_fill, constant=3),
@@ -147,4 +195,10 @@ RULES = {
     "embedding_dense_backward": Rule(embedding_backward, index_position=1),
     "repeat": Rule(repeat, index_position=None),
     "cat": Rule(cat, index_position=None),
+    "flip": Rule(flip, index_position=None),
+    "roll": Rule(roll, index_position=None),
+    "pixel_shuffle": Rule(pixel_shuffle, index_position=None),
+    "pixel_unshuffle": Rule(pixel_unshuffle, index_position=None),
+    "channel_shuffle": Rule(channel_shuffle, index_position=None),
+    "clone": Rule(clone, index_position=None),
 }

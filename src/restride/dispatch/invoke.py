@@ -18,8 +18,9 @@ from restride.runtime import private
 
 def twin(name: str) -> Callable[..., Tensor]:
     """PyTorch's function with the arguments of the direct call `name`."""
-    # Only ATen's index_put takes None for an axis.
-    homes = (torch.ops.aten,) if name.startswith(("index_put", "embedding", "gather_backward")) else (torch, Tensor)
+    # Only ATen's index and index_put take None for an axis.
+    in_aten = name == "index" or name.startswith(("index_put", "embedding", "gather_backward"))
+    homes = (torch.ops.aten,) if in_aten else (torch, Tensor, torch.nn.functional)
     return cast(Callable[..., Tensor], next(getattr(home, name) for home in homes if hasattr(home, name)))
 
 
@@ -27,6 +28,15 @@ def twin(name: str) -> Callable[..., Tensor]:
 def invoke(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None = None, **keyword: Any) -> Tensor:
     """Make the call `name`, which is in place if it ends in an underscore. `keyword` has at most one argument."""
     private.leave_graph()
+    try:
+        return attempt(name, *args, out=out, rule=rule, **keyword)
+    except Invalid:
+        pass
+    return twin(name)(*args, **keyword, **({} if out is None else {"out": out}))  # raises PyTorch's own error
+
+
+def attempt(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None = None, **keyword: Any) -> Tensor:
+    """The same, but an invalid call raises `Invalid`."""
     operator, in_place = OPERATORS[name.removesuffix("_")], name[-1] == "_"
     rule, written = rule or RULES[operator.name], args[0] if in_place else out
     require_plain((*args, *tensors(out=out)) if out is not None else args)
@@ -39,28 +49,22 @@ def invoke(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None =
     if written is not None and (written.is_conj() or written.is_neg()):
         resolved = _resolved(written)
         return written.copy_(again(resolved, *given[1:]) if in_place else again(*given, out=resolved))
-    try:
-        given = tuple(map(_resolved, given))
-        given = operator.adapt(*given) if operator.adapt else given
-        inputs = split_arguments(given)[0]
-        if out is not None and tracking.is_tracked((out, *inputs)):
-            raise Invalid("out= is not differentiable")
-        call = Call.fitting(operator, given, written)
-    except Invalid:
-        pass
-    else:
-        # A gradient that is not linear needs what the call overwrites.
-        if written is not None and rule.forward and tracking.is_tracked(inputs):
-            return written.copy_(again(written.clone(), *given[1:], name=operator.name))
-        return tracking.run(call, rule, given, written, again)
-    return twin(name)(*args, **keyword, **({} if out is None else {"out": out}))  # raises PyTorch's own error
+    given = tuple(map(_resolved, given))
+    given = operator.adapt(*given) if operator.adapt else given
+    inputs = split_arguments(given)[0]
+    if out is not None and tracking.is_tracked((out, *inputs)):
+        raise Invalid("out= is not differentiable")
+    call = Call.fitting(operator, given, written)
+    # A gradient that is not linear needs what the call overwrites.
+    if written is not None and rule.forward and tracking.is_tracked(inputs):
+        return written.copy_(again(written.clone(), *given[1:], name=operator.name))
+    return tracking.run(call, rule, given, written, again)
 
 
 def _resolved(argument: Any) -> Any:
     """Lazy conjugates, negations and zeros made real, as the dispatcher does before any kernel."""
     if isinstance(argument, Tensor):
-        lazy = argument.is_conj() or argument.is_neg() or private.is_lazy_zero(argument)
-        return argument.clone() if lazy else argument
+        return argument.clone() if private.is_lazy(argument) else argument
     return list(map(_resolved, argument)) if isinstance(argument, list) else argument
 
 
@@ -82,6 +86,12 @@ def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"argument {name!r} must be an int, not {type(value).__name__}")
     return as_int(value)
+
+
+def integers(name: str, values: Any) -> list[int]:
+    if not isinstance(values, (list, tuple)):
+        raise TypeError(f"argument {name!r} must be a list or tuple of ints, not {type(values).__name__}")
+    return [integer(name, value) for value in values]
 
 
 def number(name: str, value: Any) -> complex:

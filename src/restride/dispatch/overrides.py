@@ -3,37 +3,28 @@
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from restride.backends.profile import Backend
-from restride.dispatch.arguments import engine_arguments
+from restride.dispatch.arguments import as_tensor, engine_arguments
 from restride.dispatch.call import Call, logger
+from restride.dispatch.invoke import attempt
+from restride.dispatch.padding_gradients import PAD
+from restride.dispatch.routing import SMALL, Routing
 from restride.errors import Invalid, Unsupported
 from restride.ops import OPERATORS, Operator
+from restride.ops.operand import require
 from restride.runtime import private
 
-
-class Routing(NamedTuple):
-    """Which calls are ours."""
-
-    backend: Backend
-    operators: frozenset[str]
-    min_bytes: int
-    min_bytes_per_input: int
-
-    def is_small(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        size = operator.size(*args, kwargs["reduce"]) if "reduce" in kwargs else operator.size(*args)
-        # Looking at an input in Python takes as long as moving a good many bytes.
-        return size < self.min_bytes or (type(args[0]) is list and size < self.min_bytes_per_input * len(args[0]))
-
+Kernel = Callable[..., Tensor]
 
 lock = threading.RLock()
 _routing: Routing | None = None
 _library: torch.library.Library | None = None
-_stock: dict[str, Callable[..., Tensor]] = {}
+_stock: dict[tuple[str, str], Kernel] = {}
 
 
 def active() -> Routing | None:
@@ -49,36 +40,78 @@ def install(routing: Routing | None) -> None:
         _routing, _library = routing, None
         if routing is None:
             return
-        _library, key = torch.library.Library("aten", "IMPL"), routing.backend.dispatch_key
+        key = routing.backend.dispatch_key
+        kernels: dict[tuple[str, str], Kernel] = {}
+        for operator in (OPERATORS[name] for name in routing.operators):
+            kernels |= {(name, key): _override(operator, name, routing) for name in operator.overloads}
+            kernels |= {(name, f"Autograd{key}"): _tracked(operator, name, routing) for name in operator.composites}
+        # All are fetched first, since registering one key changes what another falls back to.
+        _stock.update({place: torch.library.get_kernel(f"aten::{place[0]}", place[1]).call_boxed for place in kernels})
+        _library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for operator in (OPERATORS[name] for name in routing.operators):
-                for overload in operator.overloads:
-                    _stock[overload] = torch.library.get_kernel(f"aten::{overload}", key).call_boxed
-                    kernel = _override(operator, overload, routing)
-                    _library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+            for (overload, key), kernel in kernels.items():
+                _library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
 
 
-def _override(operator: Operator, overload: str, routing: Routing) -> Callable[..., Tensor]:
+def _override(operator: Operator, overload: str, routing: Routing) -> Kernel:
+    place = overload, routing.backend.dispatch_key
+
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
-        reason = "below min_bytes"
-        if not routing.is_small(operator, args, kwargs):
+        if not (reason := routing.refusal(operator, args, kwargs)):
             try:
-                call = Call.fitting(operator, *engine_arguments(operator, overload, args, kwargs))
+                arguments, out = engine_arguments(operator, overload, args, kwargs)
+                if operator.counted_size and operator.counted_size(args, arguments) < routing.min_bytes:
+                    args = arguments  # so that PyTorch need not wait for the count again
+                    raise Unsupported(SMALL)
+                call = Call.fitting(operator, arguments, out)
             except (Invalid, Unsupported) as refusal:
                 reason = str(refusal)
             else:
                 return call.run()
-        logger.debug("%s: pytorch (%s)", operator.name, reason)
-        try:
-            return _stock[overload](keyset, *args, **kwargs)
-        except RuntimeError as error:
-            # The kernel beneath ours was itself an override, and has been removed: fetch what is there now.
-            if "has been invalidated" not in str(error):
-                raise
-        with lock:
-            install(_routing)
-        return _stock[overload](keyset, *args, **kwargs)
+        return _hand_back(operator, reason, place, keyset, args, kwargs)
+
+    @private.hidden_from_dynamo
+    def copying(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back."""
+        return kernel(keyset, *map(as_tensor, args[:2]), *args[2:], **kwargs)
+
+    return copying if operator.refusal else kernel
+
+
+def _tracked(operator: Operator, overload: str, routing: Routing) -> Kernel:
+    """Note [Composites]
+    PyTorch has no derivative for an operator that it writes in terms of others, so one that is overridden for a
+    device alone silently loses its gradient. It is also overridden above autograd, as a direct call with its own.
+    """
+    key = routing.backend.dispatch_key
+    place = overload, f"Autograd{key}"
+
+    @private.hidden_from_dynamo
+    def kernel(keyset: Any, *args: Any) -> Tensor:
+        if not (reason := routing.refusal(operator, args, {})):
+            try:
+                ordinary = private.is_ordinary(args[0], key) and forward_ad.unpack_dual(args[0]).tangent is None
+                require(ordinary, "a transform or a mode is active")
+                return attempt(operator.name, *engine_arguments(operator, overload, args, {})[0], rule=PAD)
+            except (Invalid, Unsupported) as refusal:
+                reason = str(refusal)
+        return _hand_back(operator, reason, place, keyset, args, {})
 
     return kernel
+
+
+def _hand_back(
+    operator: Operator, reason: str, place: tuple[str, str], keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    logger.debug("%s: pytorch (%s)", operator.name, reason)
+    try:
+        return _stock[place](keyset, *args, **kwargs)
+    except RuntimeError as error:
+        # The kernel beneath ours was itself an override, and has been removed: fetch what is there now.
+        if "has been invalidated" not in str(error):
+            raise
+    with lock:
+        install(_routing)
+    return _stock[place](keyset, *args, **kwargs)

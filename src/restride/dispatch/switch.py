@@ -10,7 +10,7 @@ import torch
 
 from restride.backends import detect
 from restride.dispatch import overrides
-from restride.dispatch.overrides import Routing
+from restride.dispatch.routing import BY_DEFAULT, Routing
 from restride.ops import OPERATORS
 
 Names = str | Iterable[str] | None
@@ -26,7 +26,7 @@ def enable(*, include: Names = None, exclude: Names = None, min_bytes: int | Non
     """Serve PyTorch's data-movement operators with restride's kernels, in the whole process.
 
     Args:
-        include: the operators to serve; by default all of them.
+        include: the operators to serve; by default all but "copy_".
         exclude: operators to leave to PyTorch.
         min_bytes: smaller calls may go to PyTorch, and 0 sends every call to restride. By default
             the back end decides. 16-bit sums, and updates in deterministic mode, are served at any size.
@@ -67,7 +67,7 @@ def _apply() -> None:
 
 
 def _routing(include: Names, exclude: Names, min_bytes: int | None) -> Routing | None:
-    operators = (frozenset(OPERATORS) if include is None else _operators(include)) - _operators(exclude or ())
+    operators = (BY_DEFAULT if include is None else _operators(include)) - _operators(exclude or ())
     if min_bytes is not None and (isinstance(min_bytes, bool) or not isinstance(min_bytes, int)):
         raise TypeError(f"min_bytes must be an int, not {min_bytes!r}")
     if min_bytes is not None and min_bytes < 0:
@@ -79,7 +79,7 @@ def _routing(include: Names, exclude: Names, min_bytes: int | None) -> Routing |
     if not hasattr(torch.library, "get_kernel"):
         raise RuntimeError(f"restride's drop-in needs torch 2.9 or newer, and this is {torch.__version__}")
     if min_bytes is None:
-        return Routing(backend, operators, backend.min_bytes, backend.min_bytes_per_input)
+        return Routing.default(backend, operators)
     return Routing(backend, operators, min_bytes, 0)
 
 

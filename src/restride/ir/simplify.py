@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 
 from restride.ir.dtypes import word
-from restride.ir.transfer import VECTOR_BYTES, Span, Transfer, View, power_dividing
+from restride.ir.transfer import VECTOR_BYTES, Span, Transfer, View, Window, power_dividing
 
 WIDEST_WORD = 8  # Triton's largest integer
 
@@ -23,6 +23,8 @@ def simplify(transfer: Transfer) -> Transfer:
 
 def lanes(transfer: Transfer) -> int:
     """How many neighbours on the last axis always travel together, in one aligned access."""
+    if (window := transfer.window(-1)) and not window.is_shift:
+        return 1
     # An update loads a broadcast source once, and is bound by its accesses to the target.
     return _lanes(transfer, [view for view in transfer.sources if view.strides[-1] or not transfer.update])
 
@@ -31,9 +33,11 @@ def _lanes(transfer: Transfer, read: Sequence[View]) -> int:
     last, data = transfer.rank - 1, (transfer.target, *read)
     if transfer.indices and (transfer.axis == last or transfer.index_varies(last)):
         return 1
-    if any(view.strides[last] != 1 for view in data):
+    if any(view.strides[last] != 1 for view in data) or (transfer.mask and transfer.mask.view.strides[last]):
         return 1
     edges = [edge for span in transfer.spans for edge in span] if transfer.axis == last else []
+    if window := transfer.window(last):
+        edges = [window.start, window.length] if window.is_shift or window.edge == "reversed" else [1]
     strides = (stride for view in data for stride in view.strides[:last])
     most = min(max(view.alignment // view.dtype.size, 1) for view in data)
     return power_dividing(min(most, VECTOR_BYTES), transfer.shape[last], *edges, *strides)
@@ -46,7 +50,8 @@ def split_lanes(transfer: Transfer, count: int) -> Transfer:
     def split(view: View) -> View:
         return view.strided((*view.strides[:-1], view.strides[-1] * count, view.strides[-1]))
 
-    split_transfer = transfer.reshaped((*outer, last // count, count), transfer.axis, split)
+    windows = (*_shortened_windows(transfer, count), None)
+    split_transfer = transfer.reshaped((*outer, last // count, count), transfer.axis, split, windows)
     return replace(split_transfer, spans=_shortened_spans(transfer, count))
 
 
@@ -54,6 +59,13 @@ def _shortened_spans(transfer: Transfer, factor: int) -> tuple[Span, ...]:
     if transfer.axis != transfer.rank - 1:
         return transfer.spans
     return tuple(Span(start // factor, length // factor) for start, length in transfer.spans)
+
+
+def _shortened_windows(transfer: Transfer, factor: int) -> tuple[Window | None, ...]:
+    if not (window := transfer.window(-1)):
+        return transfer.windows
+    per_word = factor if window.edge == "reversed" else 1
+    return (*transfer.windows[:-1], Window(window.edge, window.start // factor, window.length // factor, per_word))
 
 
 def _as_words(transfer: Transfer, factor: int) -> Transfer:
@@ -70,18 +82,20 @@ def _as_words(transfer: Transfer, factor: int) -> Transfer:
         sources=tuple(map(widen, transfer.sources)),
         base=transfer.base and widen(transfer.base),
         spans=_shortened_spans(transfer, factor),
+        windows=_shortened_windows(transfer, factor),
     )
 
 
 def _sort(transfer: Transfer) -> Transfer:
-    """Drop axes of length one, and put the rest in the target's memory order."""
+    """Drop axes of length one, and put the rest in the target's memory order, unless a mask fixes theirs."""
     transfer = _forget_idle_strides(transfer)
-    kept = [axis for axis, length in enumerate(transfer.shape) if length > 1 or axis == transfer.axis]
+    kept = [axis for axis, n in enumerate(transfer.shape) if n > 1 or axis == transfer.axis or transfer.window(axis)]
     if not kept:
         return transfer.reshaped((1,), None, lambda view: view.strided((1,)))
     # Pooled axes stay with the special axis, so that their entries keep their order.
     strides, special = transfer.target.strides, transfer.axis or 0
-    kept.sort(key=lambda axis: -(strides[special if transfer.is_pooled(axis) else axis] or inf))
+    if not transfer.mask:
+        kept.sort(key=lambda axis: -(strides[special if transfer.is_pooled(axis) else axis] or inf))
     return transfer if kept == list(range(transfer.rank)) else transfer.along(kept)
 
 
@@ -108,14 +122,20 @@ def _merge(transfer: Transfer) -> Transfer:
 
 def _mergeable(transfer: Transfer, outer: int) -> bool:
     """Whether `outer` and the next axis walk every view as one axis would."""
-    inner = outer + 1
+    inner, extents = outer + 1, transfer.extents
     if transfer.is_pooled(outer):
         allowed = transfer.is_pooled(inner) or transfer.axis == inner
+    elif transfer.axis == inner and transfer.indices and not transfer.update:
+        # An axis that the source ignores only brings more ids.
+        allowed, extents = not transfer.source.strides[outer], [extents[0], *extents[2:]]
+    elif transfer.windows:
+        first, second = transfer.windows[outer : inner + 1]
+        both_reversed = bool(first and second and first.edge == second.edge == "reversed")
+        allowed = both_reversed or (not second and (not first or first.is_shift))
     else:  # a joined axis can absorb the axes inside it: its spans only grow
         allowed = transfer.axis != inner and not (transfer.axis == outer and transfer.indices)
     return allowed and all(
-        shape[outer] == 1 or view.strides[outer] == view.strides[inner] * shape[inner]
-        for view, shape in transfer.extents
+        shape[outer] == 1 or view.strides[outer] == view.strides[inner] * shape[inner] for view, shape in extents
     )
 
 
@@ -124,9 +144,13 @@ def _merge_pair(transfer: Transfer, outer: int) -> Transfer:
     inner_length = shape[outer + 1]
     if axis == outer:
         spans = tuple(Span(start * inner_length, length * inner_length) for start, length in spans)
+    if window := transfer.window(outer):
+        inner = transfer.window(outer + 1) or window
+        window = inner._replace(start=window.start * inner_length, length=window.length * inner_length)
     merged = transfer.reshaped(
         (*shape[:outer], shape[outer] * inner_length, *shape[outer + 2 :]),
         axis - 1 if axis is not None and axis > outer else axis,
         lambda view: view.strided(view.strides[:outer] + view.strides[outer + 1 :]),
+        (*transfer.windows[:outer], window, *transfer.windows[outer + 2 :]),
     )
     return replace(merged, spans=spans)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from operator import mul
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from restride.ir.dtypes import DType
 from restride.ir.reduction import WRITE, Update
@@ -54,6 +54,46 @@ class Index(NamedTuple):
     wraps: bool = False  # a negative id counts from the end
 
 
+Edge = Literal["constant", "reflect", "replicate", "circular", "reversed"]
+
+
+class Window(NamedTuple):
+    """Where the source's axis lies on an axis of the walk, and what is seen past its ends."""
+
+    edge: Edge  # "reversed" fills the axis, back to front
+    start: int
+    length: int
+    per_word: int = 1  # elements that were packed into each word, and are reversed within it too
+
+    @property
+    def is_shift(self) -> bool:
+        """Whether neighbours stay neighbours, in order, so that they may travel together."""
+        return self.edge in ("constant", "circular")
+
+    def copies(self, length: int) -> int:
+        """In a fold onto an axis of `length`: how many places of the source one element may have to add up."""
+        before, after = max(self.start, 0), max(self.length - self.start - length, 0)
+        if self.edge == "replicate":
+            return 1 + (max(before, after) if length > 1 else before + after)
+        borders_meet = before + after > length - 2 * (self.edge == "reflect")
+        return 3 if before and after and borders_meet else 2
+
+
+class Mask(NamedTuple):
+    """Booleans that choose points of the walk. One side holds only the chosen ones, packed in the walk's order."""
+
+    view: View
+    capacity: int | None = None  # bytes of a packed source; without it the target is packed, and made to measure
+
+
+class Runs(NamedTuple):
+    """Consecutive stretches of a walk along one axis."""
+
+    ends: View
+    number: int
+    total: View  # which must be the walk's length
+
+
 @dataclass(frozen=True)
 class Transfer:
     """A walk over `shape` that carries one element from a source to the target at each point.
@@ -68,6 +108,15 @@ class Transfer:
 
     `scalar` multiplies the source, or stands in for it if there is none; in a move or a write it is then
     the element's bits. Elements are converted to the target's type.
+
+    Note [Windows, masks and runs]
+    A transfer without a special axis may have one of these instead:
+
+    - `windows`, one or None for each axis, move the source's coordinates; a constant edge is `scalar`.
+      A transfer that `folds` is the transpose: the target gets the sum of all that it would have been copied to;
+    - with a `mask`, the packed side has the strides that it would have if every point were chosen. Points
+      that are not chosen get `base`, if there is one;
+    - with `runs` there is no source: each point gets the number of the run that it lies in.
     """
 
     shape: tuple[int, ...]
@@ -79,6 +128,10 @@ class Transfer:
     scalar: float | None = None
     base: View | None = None
     spans: tuple[Span, ...] = ()
+    windows: tuple[Window | None, ...] = ()
+    folds: bool = False
+    mask: Mask | None = None
+    runs: Runs | None = None
 
     @property
     def rank(self) -> int:
@@ -90,7 +143,10 @@ class Transfer:
 
     @property
     def is_arithmetic(self) -> bool:
-        return self.update not in (None, WRITE)
+        return self.folds or self.update not in (None, WRITE)
+
+    def window(self, axis: int) -> Window | None:
+        return self.windows[axis] if self.windows else None
 
     @cached_property
     def bound(self) -> int:
@@ -123,11 +179,14 @@ class Transfer:
 
     @cached_property
     def extents(self) -> list[tuple[View, tuple[int, ...]]]:
-        """Each view with the shape that it can touch: target, sources, base, indices."""
+        """Each view with the shape that it can touch: target, sources, base, mask, indices."""
         read = self.shape_with(self.bound) if self.indices and not self.update else self.shape
+        if self.windows:
+            read = tuple(window.length if window else n for n, window in zip(read, self.windows, strict=True))
         shapes = [self.shape_with(span.length) for span in self.spans] or [read] * len(self.sources)
         views = [(self.target, self.target_shape), *zip(self.sources, shapes, strict=True)]
         views += [(self.base, self.target_shape)] if self.base else []
+        views += [(self.mask.view, self.shape)] if self.mask else []
         return views + [(index.view, self.shape) for index in self.indices]
 
     def reach(self) -> int:
@@ -146,7 +205,13 @@ class Transfer:
             total += (held if whole else min(held, points)) * view.dtype.size
         return total
 
-    def reshaped(self, shape: Iterable[int], axis: int | None, change: Callable[[View], View]) -> "Transfer":
+    def reshaped(
+        self,
+        shape: Iterable[int],
+        axis: int | None,
+        change: Callable[[View], View],
+        windows: Iterable[Window | None] = (),
+    ) -> "Transfer":
         """The same transfer over other axes: `change` says how each view sees them."""
         return replace(
             self,
@@ -156,12 +221,15 @@ class Transfer:
             sources=tuple(map(change, self.sources)),
             indices=tuple(index._replace(view=change(index.view)) for index in self.indices),
             base=self.base and change(self.base),
+            mask=self.mask and self.mask._replace(view=change(self.mask.view)),
+            windows=tuple(windows) if any(self.windows) else (),
         )
 
     def along(self, axes: Sequence[int]) -> "Transfer":
         """Only these axes, in this order."""
         axis = None if self.axis is None else axes.index(self.axis)
-        return self.reshaped((self.shape[a] for a in axes), axis, lambda v: v.strided(v.strides[a] for a in axes))
+        shape, windows = (self.shape[a] for a in axes), map(self.window, axes)
+        return self.reshaped(shape, axis, lambda view: view.strided(view.strides[a] for a in axes), windows)
 
 
 def power_dividing(most: int, *values: int) -> int:

@@ -1,5 +1,7 @@
 """The text that depends on rank and strides: coordinates, offsets and masks. Templates call these."""
 
+from collections.abc import Sequence
+
 from restride.kernels.structure import Structure
 
 
@@ -69,19 +71,32 @@ class Addressing:
         return counter if len(axes) == 1 else f"{counter}{axis}"
 
     def offset(
-        self, view: str, at: str | None = None, row: str = "row", column: str | None = "column", scalar: bool = False
+        self,
+        view: str,
+        at: str | None = None,
+        row: str = "row",
+        column: str | None = "column",
+        scalar: bool = False,
+        moved: Sequence[str] = (),
     ) -> str:
         """A view's offset at each point of the tile, or with no `column` at the start of each row.
 
         `row` and `column` name other counters, and `at` replaces the coordinate on the special axis.
+        `moved` replaces those on the axes with windows.
         """
-        access, rows = self._views[view], self._tiling.rows
+        access, rows, columns = self._views[view], self._tiling.rows, self._tiling.columns
         axes = [axis for axis in range(self._structure.rank) if column or axis not in self._tiling.columns]
         coordinates = {axis: self.coordinate(axis, row, column or "") for axis in axes}
+        replaced = {axis: name for (axis, *_), name in zip(self._structure.windows, moved, strict=False)}
         if at is not None and self._structure.axis is not None:
-            coordinates[self._structure.axis] = at
-        elif access.linear and row != "owner":  # owners are numbered by the bound, not by the walk's lengths
+            replaced = {self._structure.axis: at}
+        # Owners are numbered by the bound, not by the walk's lengths.
+        elif access.linear and row != "owner" and replaced.keys().isdisjoint(rows):
             coordinates = {axis: name for axis, name in coordinates.items() if axis not in rows} | {rows[-1]: row}
+        if column and access.linear_columns and replaced.keys().isdisjoint(columns):
+            coordinates = {axis: name for axis, name in coordinates.items() if axis not in columns}
+            coordinates[columns[-1]] = column
+        coordinates |= replaced
         moving = sorted(axis for axis in coordinates if access.strides[axis] != 0)
         terms = [coordinates[axis] + ("" if access.strides[axis] else f" * {view}_stride{axis}") for axis in moving]
         # Triton broadcasts a load's pointers to its mask, but not a store's, and never a scalar.

@@ -1,4 +1,4 @@
-"""What generated kernels share: dividing, checking, converting, combining and searching."""
+"""What generated kernels share: dividing, checking, mirroring, converting, combining and searching."""
 
 import triton
 import triton.language as tl
@@ -42,6 +42,38 @@ def load_index(
     if checked:
         tl.device_assert(valid, "restride: index out of range")
     return tl.where(valid, ids.to(dtype), 0), valid
+
+
+@triton.jit
+def is_below(position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Whether 0 <= position < length, in one comparison: a negative position is a huge unsigned one."""
+    unsigned: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
+    return position.to(unsigned) < length.to(unsigned)
+
+
+@triton.jit
+def reflect(position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return length - 1 - tl.abs(length - 1 - tl.abs(position))
+
+
+@triton.jit
+def replicate(position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(position, 0), length - 1)
+
+
+@triton.jit
+def circular(position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return tl.where(position < 0, position + length, tl.where(position < length, position, position - length))
+
+
+@triton.jit
+def reverse_word(words: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """The `count` elements of each word in the other order. The compiler makes byte permutations of it."""
+    bits: tl.constexpr = words.dtype.primitive_bitwidth // count
+    result = tl.zeros_like(words)
+    for place in tl.static_range(count):
+        result |= ((words >> (place * bits)) & ((1 << bits) - 1)) << ((count - 1 - place) * bits)
+    return result
 
 
 @triton.jit

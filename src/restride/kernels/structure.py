@@ -14,8 +14,10 @@ from typing import NamedTuple
 from restride.ir.arithmetic import ceil_div, division_constants, power_below, signed
 from restride.ir.dtypes import INT64, DType, accumulator
 from restride.ir.reduction import Update
-from restride.ir.transfer import TABLE, VECTOR_BYTES, ZEROS, View, dense_strides, power_dividing
+from restride.ir.transfer import TABLE, VECTOR_BYTES, ZEROS, Edge, View, dense_strides, power_dividing
 from restride.planner.plan import Launch, Tiling
+
+PEELED = ("strided", "keys", "finish", "folded", "tally", "masked", "runs")
 
 
 class Access(NamedTuple):
@@ -24,6 +26,7 @@ class Access(NamedTuple):
     dtype: str
     strides: tuple[int | None, ...]  # 0, 1, or None where passed at run time
     linear: bool  # the row counter, unsplit, addresses it
+    linear_columns: bool = False
 
 
 class Number(NamedTuple):
@@ -48,6 +51,7 @@ class Structure(NamedTuple):
     axis: int | None
     tiling: Tiling
     indices: tuple[Numbering, ...]
+    windows: tuple[tuple[int, Edge, int], ...]  # axis, edge, elements per word
     update: Update | None
     accumulator: DType
     views: tuple[tuple[str, Access], ...]
@@ -75,7 +79,7 @@ class Arguments:
         self._accesses: dict[str, Access] = {}
         self._numbers: dict[str, Number] = {}
         self._options = dict(launch.options)
-        self._peeled = launch.schedule in ("strided", "keys", "finish") and not launch.tiling.columns
+        self._peeled = launch.schedule in PEELED and not launch.tiling.columns
         self._indices: list[Numbering] = []
         self._add_indices()
         self._add_views()
@@ -94,6 +98,7 @@ class Arguments:
             launch.transfer.axis,
             launch.tiling,
             tuple(self._indices),
+            tuple((axis, w.edge, w.per_word) for axis, w in enumerate(launch.transfer.windows) if w),
             launch.transfer.update and launch.transfer.update._replace(repeatable=False),
             accumulator(launch.transfer.target.dtype),
             tuple(self._accesses.items()),
@@ -137,6 +142,8 @@ class Arguments:
         launch, transfer = self.launch, self.launch.transfer
         indices = {known.view: index.view for known, index in zip(self._indices, transfer.indices, strict=True)}
         views = {"target": transfer.target, "base": transfer.base, **indices, **launch.views}
+        if transfer.mask:
+            views["choices"] = transfer.mask.view
         if transfer.base and transfer.base.slot == ZEROS:
             self._options["blank"] = True
         if not launch.from_table:
@@ -145,26 +152,29 @@ class Arguments:
             self._options["sources"] = len(transfer.sources)
         if transfer.spans:
             self._options["alignment"] = _join_alignment(launch)
-        rows = launch.tiling.rows
-        numbering = dense_strides(transfer.shape, rows)
+        rows, columns = launch.tiling.rows, launch.tiling.columns
         shapes = {} if launch.from_table else dict(transfer.extents)
         for name, view in views.items():
             if view is None:
                 continue
             strides = view.strides
-            linear = bool(strides) and all(strides[axis] == numbering[axis] * strides[rows[-1]] for axis in rows)
+            linear = not launch.by_piece and _is_linear(transfer.shape, strides, rows)
+            linear_columns = not transfer.update and len(columns) > 1 and _is_linear(transfer.shape, strides, columns)
             self.pointers[name] = view
-            self._accesses[name] = Access(
-                view.dtype.name, tuple(s if s in (0, 1) else None for s in strides), linear and not launch.from_table
-            )
+            classes = tuple(stride if stride in (0, 1) else None for stride in strides)
+            self._accesses[name] = Access(view.dtype.name, classes, linear, linear_columns)
             # Triton lays a tile out for vectors wherever addresses allow, even if a ragged mask then splits
             # them into scattered elements. So alignment is claimed only as far as the length shares it.
             shape = shapes.get(view, transfer.shape)
             steps = [length if stride == 1 else stride for length, stride in zip(shape, strides, strict=False)]
+            # Axes that one counter walks contiguously count as one.
+            run = columns if linear_columns else rows if linear and launch.schedule == "transposing" else ()
+            run = run if run and strides[run[-1]] == 1 else ()
+            steps = [transfer.count(run) if axis in run else step for axis, step in enumerate(steps)]
             multiple = _vector_multiple(view.dtype, steps) if 1 in strides else 1
             for axis, stride in enumerate(strides):
                 if stride > 1:
-                    self._add(f"{name}_stride{axis}", stride, self.wide_offsets, multiple)
+                    self._add(f"{name}_stride{axis}", stride, self.wide_offsets, 1 if axis in run else multiple)
 
     def _add_counts(self) -> None:
         launch, transfer, tiling = self.launch, self.launch.transfer, self.launch.tiling
@@ -194,11 +204,16 @@ class Arguments:
         common = multiple([transfer.axis], *starts)
         if launch.from_table:
             self._add_column("start", starts, wide, common)
-            rows = launch.piece_rows()
-            self._add_column("row_count", rows, wide, multiple(tiling.rows, *rows))
         else:
             for number, start in enumerate(starts):
                 self._add(f"start{number}", start, wide, common)
+        if launch.by_piece:
+            rows = launch.piece_rows()
+            self._add_column("row_count", rows, wide, multiple(tiling.rows, *rows))
+        for axis, window in enumerate(transfer.windows):
+            if window:
+                self._add(f"start{axis}", window.start, wide)
+                self._add(f"extent{axis}", window.length, wide)
         for name, value in launch.numbers.items():
             self._add(name, value, wide)
 
@@ -206,9 +221,10 @@ class Arguments:
         """What differs between a join's sources. The table's first column, not listed, holds their addresses."""
         launch, transfer = self.launch, self.launch.transfer
         sources, wide = transfer.sources, self.wide_counts
-        tiles = [ceil_div(rows, launch.tiling.height) for rows in self.table["row_count"]]
-        self._add_column("first_tile", [0, *accumulate(tiles[:-1])], wide)
-        if transfer.axis:
+        if launch.by_piece:
+            tiles = [ceil_div(rows, launch.tiling.height) for rows in self.table["row_count"]]
+            self._add_column("first_tile", [0, *accumulate(tiles[:-1])], wide)
+        if launch.by_piece and transfer.axis:
             name, lengths = f"length{transfer.axis}", [span.length for span in transfer.spans]
             magics, shifts = zip(*map(division_constants, lengths), strict=True)
             self._add_column(name, lengths, wide)
@@ -230,6 +246,12 @@ class Arguments:
         if dtype.is_float:
             scalar = int.from_bytes(struct.pack("<d" if dtype.size == 8 else "<f", scalar), "little")
         self._add("scalar_bits", signed(int(scalar), 8 * dtype.size), dtype.size == 8)
+
+
+def _is_linear(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> bool:
+    """Whether a counter over `axes`, times the stride of the last, is the offset."""
+    numbering = dense_strides(shape, axes)
+    return bool(strides) and all(strides[axis] == numbering[axis] * strides[axes[-1]] for axis in axes)
 
 
 def _join_alignment(launch: Launch) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from restride.ops import join, put, repeat, scatter, select, slices
+from restride.ops import advanced, copy, join, masked, pad, put, reorder, repeat, scatter, select, slices
 from restride.ops.operand import Lowering
 
 
@@ -15,6 +15,11 @@ class Operator(NamedTuple):
     aliases: tuple[str, ...] = ()  # operators that PyTorch lowers to this one
     updates_first: bool = False  # `out` may be the first argument itself
     adapt: Callable[..., tuple[Any, ...]] | None = None  # turns ATen's tensors into those that `lower` can take
+    translate: Callable[..., tuple[Any, ...]] | None = None  # before that: takes the overload's name and arguments
+    refusal: Callable[..., str | None] | None = None  # why the drop-in leaves a call to PyTorch whatever its size
+    counted_size: Callable[..., float] | None = None  # a second look: takes the arguments before and after `adapt`
+    composites: tuple[str, ...] = ()  # overloads that PyTorch has no derivative for; see Note [Composites]
+    opt_in: bool = False  # served only if it is asked for by name
 
 
 def _updating(
@@ -32,12 +37,30 @@ def _updating(
 
 
 SCATTER_FORMS = (".src", ".value", ".reduce", ".value_reduce")
+PADS = [f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes in (1, 2, 3)]
 
 OPERATORS = {
     operator.name: operator
     for operator in (
-        Operator("gather", select.gather, select.gather_bytes, ("gather", "gather.out")),
-        Operator("index_select", select.index_select, select.index_select_bytes, ("index_select", "index_select.out")),
+        Operator("gather", select.gather, select.gather_bytes, ("gather", "gather.out"), ("take_along_dim",)),
+        Operator(
+            "index_select",
+            select.index_select,
+            select.index_select_bytes,
+            ("index_select", "index_select.out"),
+            ("embedding",),
+        ),
+        Operator(
+            "index",
+            advanced.index,
+            advanced.index_bytes,
+            ("index.Tensor", "index.Tensor_out"),
+            adapt=advanced.index_arguments,
+            counted_size=advanced.counted_bytes,
+        ),
+        Operator("take", advanced.take, advanced.take_bytes, ("take", "take.out")),
+        Operator("masked_select", masked.masked_select, masked.masked_bytes, ("masked_select",)),
+        _updating("masked_scatter", masked.masked_scatter, masked.masked_bytes, adapt=masked.masked_scatter_arguments),
         _updating("index_add", slices.index_add, slices.index_add_bytes, "index_add.out"),
         _updating("index_reduce", slices.index_reduce, slices.slices_bytes, "index_reduce.out"),
         _updating("index_copy", slices.index_copy, slices.slices_bytes, "index_copy.out"),
@@ -82,7 +105,43 @@ OPERATORS = {
             ("embedding_dense_backward",),
             adapt=put.embedding_backward_arguments,
         ),
-        Operator("repeat", repeat.repeat, repeat.repeat_bytes, ("repeat",)),
-        Operator("cat", join.cat, join.cat_bytes, ("cat", "cat.out"), aliases=("vstack",)),
+        Operator("repeat", repeat.repeat, repeat.repeat_bytes, ("repeat",), ("tile",)),
+        Operator(
+            "repeat_interleave",
+            repeat.run_ids,
+            repeat.run_ids_bytes,
+            ("repeat_interleave.Tensor",),
+            adapt=repeat.run_ids_arguments,
+        ),
+        Operator(
+            "cat", join.cat, join.cat_bytes, ("cat", "cat.out"), ("stack", "vstack", "hstack", "dstack", "column_stack")
+        ),
+        Operator("flip", reorder.flip, copy.first_bytes, ("flip",), ("rot90",)),
+        Operator("roll", reorder.roll, copy.first_bytes, ("roll",), adapt=reorder.roll_arguments),
+        Operator("pixel_shuffle", reorder.pixel_shuffle, copy.first_bytes, ("pixel_shuffle",)),
+        Operator("pixel_unshuffle", reorder.pixel_unshuffle, copy.first_bytes, ("pixel_unshuffle",)),
+        Operator("channel_shuffle", reorder.channel_shuffle, copy.first_bytes, ("channel_shuffle",)),
+        Operator(
+            "pad",
+            pad.pad,
+            pad.pad_bytes,
+            ("constant_pad_nd", "_pad_circular", *(name + form for name in PADS for form in ("", ".out"))),
+            translate=pad.pad_overload,
+            composites=("_pad_circular",),
+        ),
+        Operator(
+            "pad_backward",
+            pad.pad_backward,
+            pad.pad_backward_bytes,
+            tuple(f"{name}_backward{form}" for name in PADS for form in ("", ".grad_input")),
+            adapt=pad.pad_backward_arguments,
+            translate=pad.pad_backward_overload,
+        ),
+        Operator(
+            "clone", copy.clone, copy.first_bytes, ("clone",), ("contiguous", "reshape"), refusal=copy.clone_refusal
+        ),
+        Operator(
+            "copy_", copy.copy, copy.first_bytes, ("copy_",), updates_first=True, refusal=copy.copy_refusal, opt_in=True
+        ),
     )
 }

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from restride.errors import Invalid, Unsupported
 from restride.ir.transfer import Span, Transfer, View
-from restride.ops.layouts import looks_channels_last
+from restride.ops.layouts import channels_last_order, looks_channels_last
 from restride.ops.operand import Lowering, Operand, parts, require, result_of, wrap_axis
-from restride.ops.scalars import ARITHMETIC
-
-CONVERTIBLE = ARITHMETIC | {torch.uint16, torch.uint32, torch.uint64}
+from restride.ops.scalars import CONVERTIBLE
 
 
 def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowering:
@@ -30,7 +28,7 @@ def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowerin
     )
     require(all(matching), "the shapes differ off the joined axis")
     shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
-    order = (0, *range(2, len(shape)), 1) if all(looks_channels_last(p.shape, p.strides) for p in inputs) else None
+    order = channels_last_order(len(shape)) if all(looks_channels_last(p.shape, p.strides) for p in inputs) else None
     result = result_of(out, shape, dtype, order)
 
     # Real inputs fill only the real half of a complex result, so they are a join of their own.

@@ -15,22 +15,61 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
+def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    triples = zip(shape, strides, dense_strides(shape, range(len(shape))), strict=True)
+    return 0 in shape or all(length == 1 or own == dense for length, own, dense in triples)
+
+
 def clone_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """A dense tensor's own. Otherwise its axes keep their order, in which an expanded axis keeps its place."""
-    if is_dense(shape, strides):
-        return tuple(strides)
-    order = list(reversed(range(len(shape))))  # fastest first
+    """A dense tensor's own. Otherwise its axes keep their order."""
+    return tuple(strides) if is_dense(shape, strides) else dense_strides(shape, _memory_order(shape, [strides]))
+
+
+def iterator_strides(shape: Sequence[int], *operands: Sequence[int]) -> tuple[int, ...]:
+    """Those of a result that is computed point by point from operands with these strides."""
+    order = _memory_order(shape, operands)
+    return dense_strides([max(length, 1) for length in shape] if order == sorted(order) else shape, order)
+
+
+def view_strides(shape: Sequence[int], old_shape: Sequence[int], old_strides: Sequence[int]) -> tuple[int, ...]:
+    """After a reshape that only adds axes of length 1. Those continue the axis after them."""
+    if 0 in shape:
+        return tuple(old_strides) if shape == old_shape else iterator_strides(shape)
+    kept = [stride for stride, length in zip(old_strides, old_shape, strict=True) if length > 1]
+    strides, next_stride = [], old_strides[-1] if old_strides else 1
+    for length in reversed(shape):
+        strides.append(kept.pop() if length > 1 else next_stride)
+        next_stride = strides[-1] * length
+    return tuple(reversed(strides))
+
+
+def _memory_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[int]:
+    """Slowest first. The first operand that can tell two axes apart decides; if none can, they keep their places."""
+
+    def is_slower(axis: int, other: int) -> bool | None:
+        for strides in operands:
+            if strides[axis] and strides[other] and (strides[axis] != strides[other] or shape[axis] > shape[other]):
+                return strides[axis] >= strides[other]
+        return None
+
+    order = list(reversed(range(len(shape))))
     for last in range(1, len(order)):
         moving = last
         for place in reversed(range(last)):
-            own, other = order[moving], order[place]
-            if not strides[own] or not strides[other]:
-                continue
-            if strides[other] < strides[own]:
+            if (slower := is_slower(order[place], order[moving])) is False:
                 break
-            if (strides[other], shape[other]) > (strides[own], shape[own]):
-                order[place], order[moving], moving = own, other, place
-    return dense_strides(shape, reversed(order))
+            if slower:
+                order[place], order[moving], moving = order[moving], order[place], place
+    return order[::-1]
+
+
+def channels_last_order(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def suggested_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    """The order of a result that keeps this tensor's memory format; None for the contiguous one."""
+    return channels_last_order(len(shape)) if looks_channels_last(shape, strides) else None
 
 
 def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

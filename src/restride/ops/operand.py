@@ -24,6 +24,7 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     alignment: int = VECTOR_BYTES
+    on_cpu: bool = False  # where some of PyTorch's kernels lay their results out differently
 
     @property
     def rank(self) -> int:
@@ -68,6 +69,20 @@ def wrap_axis(dim: int, rank: int) -> int:
     rank = max(rank, 1)
     require(-rank <= dim < rank, "dim is out of range")
     return dim % rank
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Their common shape, if they have one; `expanded_strides` checks."""
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(next((length for length in column if length != 1), 1) for column in columns)
+
+
+def expanded_strides(tensor: Operand, shape: tuple[int, ...]) -> tuple[int, ...]:
+    added = len(shape) - tensor.rank
+    require(added >= 0, "the shapes do not broadcast")
+    require(all(n in (1, m) for n, m in zip(tensor.shape, shape[added:], strict=True)), "the shapes do not broadcast")
+    return (0,) * added + tuple(stride * (n != 1) for n, stride in zip(tensor.shape, tensor.strides, strict=True))
 
 
 def require_index(index: Operand) -> None:

@@ -1,11 +1,13 @@
-"""repeat: a copy whose source has stride 0 over each new copy."""
+"""repeat, a copy whose source has stride 0 over each new copy, and the ids that repeat_interleave selects by."""
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from restride.ir.transfer import Transfer
+from restride.ir.transfer import Runs, Transfer
 from restride.ops.operand import Lowering, Operand, parts, require, result_of
 
 
@@ -27,3 +29,24 @@ def repeat(out: Operand | None, source: Operand, repeats: Sequence[int]) -> Lowe
 
 def repeat_bytes(source: Tensor, repeats: Sequence[int]) -> int:
     return source.nbytes * prod(repeats)
+
+
+def run_ids(out: Operand | None, counts: Operand, ends: Operand, total: Operand, size: int) -> Lowering:
+    result = result_of(out, (size,), counts.dtype)
+    runs = Runs(ends.view().strided(()), ends.numel, total.view().strided(()))
+    return Lowering(result, [Transfer((size,), result.view().strided((1,)), (), runs=runs)])
+
+
+def run_ids_arguments(counts: Tensor, size: int | None = None) -> tuple[Any, ...]:
+    """Without a size, this waits for the device once. With one, the kernel checks it."""
+    require(counts.dim() == 1 and counts.dtype in (torch.int32, torch.int64), "the counts are not a list of integers")
+    require(counts.numel() and (size is None or size > 0), "there is nothing to repeat")
+    ends = counts.cumsum(0, dtype=torch.int64)
+    total = ends[-1].where(counts.min() >= 0, -1)
+    if size is None:
+        require(not counts.is_meta and (size := int(total)) >= 0, "a count is negative")
+    return counts, ends, total, size
+
+
+def run_ids_bytes(counts: Tensor, size: int | None = None) -> int:
+    return max(counts.numel(), size or 0) * counts.element_size()

@@ -10,6 +10,7 @@ from restride.ops.operand import parts, require
 LOW_PRECISION = frozenset({torch.float16, torch.bfloat16, torch.complex32})
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 ARITHMETIC = LOW_PRECISION | INTEGERS | {torch.bool, torch.float32, torch.float64, torch.complex64, torch.complex128}
+CONVERTIBLE = ARITHMETIC | {torch.uint16, torch.uint32, torch.uint64}
 
 
 def checked(number: complex, dtype: torch.dtype) -> tuple[float, float]:

@@ -5,7 +5,8 @@ from torch import Tensor
 from restride.ir.reduction import SUM, WRITE, Reduction, Update
 from restride.ops.operand import Lowering, Operand, require, require_index, result_of, wrap_axis
 from restride.ops.select import require_fits
-from restride.ops.update import ENTRY_BYTES, Walk, lower_update, weight
+from restride.ops.update import ENTRY_BYTES, lower_update, weight
+from restride.ops.walk import Walk
 
 REDUCTIONS: dict[str, Reduction] = {
     **{name: name for name in ("sum", "mean", "prod", "amax", "amin")},

@@ -19,7 +19,8 @@ from restride.ops.operand import (
 )
 from restride.ops.scatter import REDUCTIONS
 from restride.ops.select import index_select_bytes, spread
-from restride.ops.update import ENTRY_BYTES, Walk, lower_update, weight
+from restride.ops.update import ENTRY_BYTES, lower_update, weight
+from restride.ops.walk import Walk
 
 
 def index_add(

@@ -1,51 +1,18 @@
 """What all operators that write through an index share. In their in-place forms the result is the base."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
 from restride.errors import Unsupported
 from restride.ir.reduction import EXTREMES, WRITE, Update
-from restride.ir.transfer import Index, Transfer, View
+from restride.ir.transfer import Transfer
 from restride.ops import scalars
 from restride.ops.operand import Lowering, Operand, parts, require, require_something_to_index
+from restride.ops.walk import Walk
 
 ENTRY_BYTES = 64  # the least that an entry costs: a sector, read and written back
-
-
-class Ids(NamedTuple):
-    tensor: Operand
-    strides: tuple[int, ...]  # over the walk
-    axes: tuple[int, ...]  # of the indexed tensor, which its values count over
-
-
-class Walk(NamedTuple):
-    """How a call's indices lay an iteration space over the indexed tensor."""
-
-    shape: tuple[int, ...]
-    follows: tuple[int | None, ...]  # the tensor's axis that each axis runs along; None where the indices decide
-    ids: Sequence[Ids]
-    wraps: bool = False
-
-    @classmethod
-    def along(cls, axis: int, shape: tuple[int, ...], index: Operand, strides: tuple[int, ...]) -> "Walk":
-        """The tensor's own axes, of which one is indexed."""
-        follows = tuple(None if other == axis else other for other in range(len(shape)))
-        return cls(shape, follows, [Ids(index, strides, (axis,))])
-
-    @property
-    def special_axis(self) -> int:
-        return max(axis for axis, followed in enumerate(self.follows) if followed is None)
-
-    def numbering(self, tensor: Operand) -> tuple[View, dict[int, int]]:
-        """The tensor's view, and how far along the special axis one step on each of its indexed axes is."""
-        strides = {a: tensor.strides[a] for ids in self.ids for a in ids.axes if tensor.shape[a] > 1}
-        unit, special = math.gcd(*strides.values()), self.special_axis
-        walked = [unit * (axis == special) if a is None else tensor.strides[a] for axis, a in enumerate(self.follows)]
-        return tensor.view(walked), {axis: stride // unit for axis, stride in strides.items() if unit}
 
 
 def weight(entries: int, size: int, dtype: torch.dtype, reduce: str | None) -> float:
@@ -73,12 +40,11 @@ def lower_update(
     if 0 in walk.shape:
         return Lowering(result, copies)
 
-    (view, steps), (base_view, base_steps) = walk.numbering(target), walk.numbering(base)
-    indices = tuple(_index(ids, base.shape, steps, walk.wraps) for ids in walk.ids)
+    (view, indices), (base_view, base_indices) = walk.numbering(target), walk.numbering(base)
     sources = (source.view(),) if isinstance(source, Operand) else ()
     first = Transfer((*walk.shape, parts(dtype)), view, sources, walk.special_axis, indices, update, real)
     covers_base = math.prod(first.target_shape) == base.numel * parts(dtype) and not first.has_gaps
-    if copies and covers_base and base_steps in (steps, {}):
+    if copies and covers_base and (base_indices == indices or not base_view.strides[walk.special_axis]):
         first, copies = replace(first, base=base_view), []
 
     half = replace(first, shape=(*walk.shape, 1))
@@ -102,14 +68,3 @@ def _require_reducible(dtype: torch.dtype, update: Update) -> None:
     require(not (dtype == torch.bool and reduction == "mean"), "booleans have no mean")
     if dtype.is_complex and reduction == "prod":
         raise Unsupported("products of complex numbers are not served")
-
-
-def _index(ids: Ids, shape: tuple[int, ...], steps: dict[int, int], wraps: bool) -> Index:
-    """Neighbouring axes that memory lays out as one become one digit."""
-    digits: list[tuple[int, int]] = []
-    for axis in ids.axes:
-        if axis in steps:
-            merges = digits and digits[-1][1] == steps[axis] * shape[axis]
-            digits.append((shape[axis] * (digits.pop()[0] if merges else 1), steps[axis]))
-    lengths, own_steps = zip(*digits or [(1, 1)], strict=True)
-    return Index(ids.tensor.index_view(ids.strides), lengths, own_steps, wraps)

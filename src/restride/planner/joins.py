@@ -8,14 +8,17 @@ from restride.ir.dtypes import DType
 from restride.ir.simplify import simplify
 from restride.ir.transfer import Span, Transfer
 from restride.planner.moves import plan_move
-from restride.planner.plan import Launch, Plan
-from restride.planner.tiles import fastest_axis, flat
+from restride.planner.plan import Launch, Plan, Tiling
+from restride.planner.tiles import covering_width, fastest_axis, flat, threads
 
 
 def plan_join(plan: Plan, transfer: Transfer) -> None:
     backend = plan.backend
+    if backend.pointer_tables and (launch := _interleaved(transfer, backend)):
+        plan.steps.append(launch)
+        return
     if not backend.pointer_tables or _runs_suit(transfer, backend):
-        for run in _runs(transfer, backend.max_pointer_inputs):
+        for run in _runs(transfer, backend):
             plan_move(plan, _cut(transfer, run))
         return
     by_type: dict[DType, list[int]] = defaultdict(list)
@@ -27,9 +30,33 @@ def plan_join(plan: Plan, transfer: Transfer) -> None:
         )
 
 
+def _interleaved(transfer: Transfer, backend: Backend) -> Launch | None:
+    """Too many sources for one launch's arguments, and so narrow that they share the target's lines."""
+    assert transfer.axis is not None
+    count, length = len(transfer.sources), transfer.shape[transfer.axis]
+    if count <= backend.max_pointer_inputs or not _share_lines(transfer, length / count, backend):
+        return None
+    if len({source.dtype for source in transfer.sources}) > 1 or sum(span.length for span in transfer.spans) < length:
+        return None
+    transfer, rule = simplify(transfer), backend.interleaved
+    if not transfer.axis:
+        return None
+    rows, columns = tuple(range(transfer.axis)), tuple(range(transfer.axis, transfer.rank))
+    line = backend.line_bytes // transfer.target.dtype.size
+    width = covering_width(transfer.count(columns), line, max(line, backend.warp_size))
+    tiling = Tiling(rows, columns, max(threads(backend, rule) * rule.depth // width, 1), width, rule.warps)
+    return Launch("interleaved", "interleaved", transfer, tiling)
+
+
+def _share_lines(transfer: Transfer, length: float, backend: Backend) -> bool:
+    """Whether a span of `length` fills less than a line of the target at a stretch."""
+    assert transfer.axis is not None
+    return length * transfer.target.strides[transfer.axis] * transfer.target.dtype.size < backend.line_bytes
+
+
 def _runs_suit(transfer: Transfer, backend: Backend) -> bool:
     count, longest = len(transfer.sources), backend.max_pointer_inputs
-    if count > backend.max_join_launches * longest or len(_runs(transfer, longest)) > backend.max_join_launches:
+    if count > backend.max_join_launches * longest or len(_runs(transfer, backend)) > backend.max_join_launches:
         return False
     if count <= longest:
         return True
@@ -38,17 +65,23 @@ def _runs_suit(transfer: Transfer, backend: Backend) -> bool:
     return any(view.strides[-1] != 1 or shape[-1] * view.dtype.size < backend.line_bytes for view, shape in sources)
 
 
-def _runs(transfer: Transfer, longest: int) -> list[list[int]]:
-    """Neighbouring sources of one type and memory order. A launch writes a run in the target's order."""
+def _runs(transfer: Transfer, backend: Backend) -> list[list[int]]:
+    """Neighbouring sources of one type and memory order. A launch writes a run in the target's order.
+
+    A source that shares its lines with its neighbours joins them whatever its order.
+    """
     runs: list[list[int]] = []
-    expected = None
+    expected, run_order = None, None
     for member, (source, span) in enumerate(zip(transfer.sources, transfer.spans, strict=True)):
         shape = transfer.shape_with(span.length)
         order = fastest_axis(tuple(stride * (n > 1) for stride, n in zip(source.strides, shape, strict=True)))
-        if (source.dtype, order, span.start) != expected or len(runs[-1]) == longest:
+        own = None if _share_lines(transfer, span.length, backend) else order
+        agrees = None in (own, run_order) or own == run_order
+        if (source.dtype, span.start) != expected or not agrees or len(runs[-1]) == backend.max_pointer_inputs:
             runs.append([])
+            run_order = None
         runs[-1].append(member)
-        expected = (source.dtype, order, span.start + span.length)
+        expected, run_order = (source.dtype, span.start + span.length), run_order if own is None else own
     return runs
 
 

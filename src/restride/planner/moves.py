@@ -1,5 +1,6 @@
 """Schedules that write each target element once: copies, lookups and short joins."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from math import isqrt, prod
 
@@ -20,6 +21,7 @@ from restride.planner.tiles import (
 )
 
 MIN_TRANSPOSED_LENGTH = 8  # a shorter last axis reads well enough in the flat order
+MIN_SHARED_SECTORS = 2  # memory is read in pairs of sectors, so a shorter run wastes a part of each
 MIN_STAGED_LENGTH = 32  # a shorter axis lies in a few cache lines anyway
 MAX_STAGED_EXCESS = 4  # staging reads the whole axis, so the index must want a fair part of it
 SHARING_ROWS = 4  # staged together, where they have one index
@@ -112,7 +114,7 @@ def _rows(transfer: Transfer, backend: Backend) -> Launch | None:
 
 def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:
     """A source that outgrows the cache is written several times: load it once, and store it to each copy."""
-    if transfer.axis is not None or not transfer.sources:
+    if transfer.axis is not None or transfer.windows or not transfer.sources:
         return None
     strides, last, rule = transfer.source.strides, transfer.rank - 1, backend.rows
     if 0 not in strides[:last] or strides[last] != 1:
@@ -129,15 +131,37 @@ def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:
 
 def _transposing(transfer: Transfer, backend: Backend) -> Launch | None:
     """Source and target are contiguous along different axes: a tile spans both, so each moves whole lines."""
-    last, rule = transfer.rank - 1, backend.transposing
-    if not transfer.sources or transfer.shape[last] < MIN_TRANSPOSED_LENGTH:
+    if not transfer.sources:
         return None
-    source = transfer.source
-    across = fastest_axis(source.strides)
-    if across == last or source.strides[last] == 0 or (transfer.indices and across == transfer.axis):
+    # A join's longest source speaks for it.
+    source, shape = max(transfer.extents[1 : 1 + len(transfer.sources)], key=lambda extent: prod(extent[1]))
+    last, rule, size = transfer.rank - 1, backend.transposing, source.dtype.size
+    order = sorted((axis for axis in range(last, -1, -1) if source.strides[axis]), key=source.strides.__getitem__)
+    if last not in order:
         return None
-    elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(source.dtype.size, 2)
-    side = power_below(isqrt(elements))  # square, unless one axis is too short
-    width = min(power_above(transfer.shape[last]), elements // min(side, power_above(transfer.shape[across])))
-    height = min(power_above(transfer.shape[across]), elements // width)
-    return Launch("transposing", "move", transfer, Tiling((across,), (last,), height, width, rule.warps))
+    # A short last axis that both share, such as a pixel's colours, is as good as one wide element.
+    if order[0] == last and shape[last] * size < MIN_SHARED_SECTORS * backend.sector_bytes and transfer.axis is None:
+        order = order[1:]
+    if not order or order[0] == last or (transfer.indices and order[0] == transfer.axis):
+        return None
+    if order[0] == last - 1 and last not in order:
+        return None
+    elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(size, 2)
+    side = power_below(isqrt(elements))  # square, unless one side is too short
+    columns = _enough(transfer, range(last, order[0], -1), side)
+    rows = _enough(transfer, (axis for axis in order if axis not in columns), side)
+    if transfer.count(columns) < MIN_TRANSPOSED_LENGTH:
+        return None
+    width = min(power_above(transfer.count(columns)), elements // min(side, power_above(transfer.count(rows))))
+    height = min(power_above(transfer.count(rows)), elements // width)
+    return Launch("transposing", "move", transfer, Tiling(rows, columns, height, width, rule.warps))
+
+
+def _enough(transfer: Transfer, fastest_first: Iterable[int], count: int) -> tuple[int, ...]:
+    """The first few of these axes that have `count` points together, slowest first. A special axis stays alone."""
+    axes: tuple[int, ...] = ()
+    for axis in fastest_first:
+        if axes and (transfer.count(axes) >= count or transfer.axis is not None):
+            break
+        axes = (axis, *axes)
+    return axes

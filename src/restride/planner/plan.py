@@ -58,10 +58,14 @@ class Launch:
 
     @property
     def from_table(self) -> bool:
+        return self.template in ("table", "interleaved")
+
+    @property
+    def by_piece(self) -> bool:
+        """Whether each source of a join is tiled on its own."""
         return self.template == "table"
 
     def piece_rows(self) -> list[int]:
-        """For a join from a table: the rows of each source, which is tiled on its own."""
         transfer = self.transfer
         per_position = transfer.count(axis for axis in self.tiling.rows if axis != transfer.axis)
         return [per_position * span.length for span in transfer.spans]
@@ -69,7 +73,7 @@ class Launch:
     @cached_property
     def tile_count(self) -> int:
         tiling = self.tiling
-        if self.from_table:
+        if self.by_piece:
             return sum(ceil_div(rows, tiling.height) for rows in self.piece_rows())
         outer = self.transfer.count(tiling.outer(self.transfer.rank))
         return outer * ceil_div(self.row_count, tiling.height) * ceil_div(self.column_count, tiling.width)
@@ -78,11 +82,21 @@ class Launch:
     def wide_counts(self) -> bool:
         """Whether counters need 64 bits. They may run past their end by a tile, or by a grid."""
         counts = (self.row_count + self.tiling.height, self.column_count + self.tiling.width, 2 * self.tile_count)
-        return max(*counts, *self.transfer.shape, *self.numbers.values()) >= INT32_LIMIT
+        shifted = (
+            abs(w.start) + w.length + 2 * self.transfer.shape[a] for a, w in enumerate(self.transfer.windows) if w
+        )
+        return max(*counts, *shifted, *self.transfer.shape, *self.numbers.values()) >= INT32_LIMIT
 
     @property
     def wide_offsets(self) -> bool:
         return self.wide_counts or max(self.transfer.reach(), self.reach) >= INT32_LIMIT
+
+
+class Measure(NamedTuple):
+    """For a result that is made to measure: the steps before the last count its rows, and the host reads that."""
+
+    rows: View
+    row_bytes: int
 
 
 @dataclass
@@ -90,6 +104,7 @@ class Plan:
     backend: Backend
     steps: list[Launch] = field(default_factory=list)
     scratch_bytes: int = 0
+    measure: Measure | None = None
 
     def scratch(self, dtype: DType, length: int, strides: tuple[int, ...] = ()) -> View:
         """Reserve an array that lives for the length of the call."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from restride.ir.transfer import TABLE, View
+from restride.ir.transfer import RESULT, TABLE, View
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import BoundKernel, bind
 from restride.planner.plan import Plan
@@ -31,27 +31,39 @@ def allocate(
 
 class Program:
     def __init__(self, plan: Plan, device: torch.device, deterministic: bool) -> None:
-        self.schedule = plan.schedule
+        self.schedule, self.measures = plan.schedule, plan.measure
         self._device, self._deterministic, self._scratch_bytes = device, deterministic, plan.scratch_bytes
         self._steps = [_Launcher(bind(step, plan.backend.max_programs), device) for step in plan.steps]
         module = torch.get_device_module(device)
         shared = device.type != "cpu" and module.device_count() > 1
         self._current_device = module.current_device if shared else None
 
-    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> None:
-        """Run on the result and the call's tensors, in slot order. Both lists grow by the slots below zero."""
+    def __call__(
+        self, tensors: list[Tensor], addresses: list[int], make: Callable[[int], Tensor] | None = None
+    ) -> Tensor:
+        """Run on the result and the call's tensors, in slot order. Both lists grow by the slots below zero.
+
+        If the plan `measures` its result, `make` is given the bytes and provides it.
+        """
         # Triton launches on the current device, whatever the tensors' is.
         if self._current_device and self._current_device() != self._device.index:
             with torch.get_device_module(self._device).device(self._device):
-                return self(tensors, addresses)
+                return self(tensors, addresses, make)
         scratch = tensors[0]
         if self._scratch_bytes:
             scratch = allocate((self._scratch_bytes,), (1,), torch.uint8, self._device, self._deterministic)
         tensors += (scratch, scratch)
         addresses += (0, scratch.data_ptr())
         for step in self._steps:
+            if make and self.measures and step is self._steps[-1]:
+                rows, row_bytes = self.measures
+                count = int(scratch[rows.offset : rows.offset + rows.dtype.size].view(torch.int64))
+                tensors[RESULT] = make(count * row_bytes)
+                addresses[RESULT] = tensors[RESULT].data_ptr()
+                if not count:
+                    break
             step(tensors, addresses)
-        return None
+        return tensors[RESULT]
 
 
 class _Launcher:

@@ -1,6 +1,7 @@
 """Every use of a private name of torch or Triton, each with its public stand-in where one exists."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,12 +24,22 @@ read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor
 # Named tensors are gone from torch 2.14.
 has_names: Callable[[Tensor], bool] | None = getattr(Tensor, "has_names", None)
 
+ARRIVING = ("stack", "stack.out", "embedding", "index_put_", "rot90", "_unsafe_index.Tensor", "masked_scatter_backward")
+
 _interpreter_lock = threading.RLock()
 
 
-def is_lazy_zero(tensor: Tensor) -> bool:
-    """Autograd stands these in for zeros; they have no memory."""
-    return tensor._is_zerotensor()
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values. Autograd's stand-ins for zeros have no memory at all."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+
+
+def is_ordinary(tensor: Tensor, key: str) -> bool:
+    """Whether only autograd lies between an operator on `tensor` and the kernel at `key`: no mode, no transform."""
+    found = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
+    for name in (f"Autograd{key}", f"Autocast{key}", "ADInplaceOrView", "BackendSelect"):
+        found = found.remove(torch._C._dispatch_key_parse(name))
+    return bool(found.highestPriorityTypeId() == torch._C._dispatch_key_parse(key))
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -42,7 +53,7 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
         return partial(operator._op_dk, keys.CompositeImplicitAutograd)
     # Most explicit composites are factories and views, which must not be re-entered.
-    if operator.name() in ("aten::stack", "aten::stack.out", "aten::embedding", "aten::index_put_"):
+    if operator.name().removeprefix("aten::") in ARRIVING:
         return partial(operator._op_dk, keys.CompositeExplicitAutograd)
     return None
 
@@ -96,8 +107,8 @@ def interpreting() -> Iterator[None]:
         try:
             yield
         except InterpreterError as error:
-            if "restride: index out of range" in str(error):
-                raise BadIndex("index out of range") from None
+            if failed := re.search(r"restride: ([\w ,]+)", str(error)):
+                raise BadIndex(failed[1]) from None
             raise
         finally:
             builder.options = options

@@ -1,0 +1,50 @@
+"""The derivatives of padding. Folding the borders back is its transpose, so each is the other's gradient."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from restride.backends import detect
+from restride.dispatch.gradients import Gradients, Input, Rule, zeros
+from restride.dispatch.invoke import invoke
+from restride.runtime import private
+
+
+def _pad(grad: Tensor, source: Input, amounts: Sequence[int], mode: str, value: float) -> Gradients:
+    if mode == "constant":
+        return (invoke("pad", grad, [-amount for amount in amounts], mode, 0, rule=PAD),)
+    if mode != "circular":
+        return (invoke("pad_backward", grad, zeros(grad, source.shape), amounts, mode, rule=FOLD),)
+    grown, cropped = [max(amount, 0) for amount in amounts], [max(-amount, 0) for amount in amounts]
+    shape = list(grad.shape)
+    for axis, (before, after) in enumerate(zip(grown[::2], grown[1::2], strict=True), 1):
+        shape[-axis] -= before + after
+    # The drop-in has this gradient too, and there it may come batched or under a mode, where no kernel can run.
+    backend = detect.current()
+    if backend and private.is_ordinary(grad, backend.dispatch_key):
+        folded = invoke("pad_backward", grad, zeros(grad, shape), grown, mode, rule=FOLD)
+    else:
+        folded = _wrapped_by_pytorch(grad, shape, grown[::2])
+    return (torch.nn.functional.pad(folded, cropped) if any(cropped) else folded,)
+
+
+def _wrapped_by_pytorch(grad: Tensor, shape: Sequence[int], starts: Sequence[int]) -> Tensor:
+    for axis, start in enumerate(starts, 1):
+        length = shape[-axis]
+        whole = torch.nn.functional.pad(
+            grad, (*(0, 0) * (axis - 1), length - start, 2 * length + start - grad.shape[-axis])
+        )
+        before, inside, after = whole.chunk(3, -axis)
+        grad = before + inside + after
+    return grad
+
+
+def _fold(grad: Tensor, padded: Input, source: Input, amounts: Sequence[int], mode: str, ids: object = ()) -> Gradients:
+    if mode == "circular":  # through the dispatcher, for the same reason
+        return torch.nn.functional.pad(grad, amounts, mode), None
+    return invoke("pad", grad, amounts, mode, 0, rule=PAD), None
+
+
+PAD = Rule(_pad, index_position=None, constant=3)
+FOLD = Rule(_fold, index_position=4)

@@ -1,0 +1,42 @@
+"""Which calls the drop-in takes."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from restride.backends.profile import Backend
+from restride.ops import OPERATORS, Operator
+from restride.runtime import private
+
+SMALL = "below min_bytes"
+BY_DEFAULT = frozenset(name for name, operator in OPERATORS.items() if not operator.opt_in)
+
+
+class Routing(NamedTuple):
+    backend: Backend
+    operators: frozenset[str]
+    min_bytes: int
+    min_bytes_per_input: int
+
+    @classmethod
+    def default(cls, backend: Backend, operators: frozenset[str] = BY_DEFAULT) -> "Routing":
+        return cls(backend, operators, backend.min_bytes, backend.min_bytes_per_input)
+
+    def refusal(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """Why the call is better left to PyTorch, if it is."""
+        keyword = kwargs and kwargs.get("reduce", kwargs.get("output_size"))
+        size = operator.size(*args, keyword) if keyword else operator.size(*args)
+        # Looking at an input in Python takes as long as moving a good many bytes.
+        if size < self.min_bytes or (type(args[0]) is list and size < self.min_bytes_per_input * len(args[0])):
+            return SMALL
+        return operator.refusal and outright_refusal(operator, args, kwargs)
+
+
+def outright_refusal(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """The same, whatever the call's size."""
+    if operator.refusal is None:
+        return None
+    # The dispatcher makes lazy tensors real by copying them, so only the copying operators ever see one.
+    if any(isinstance(arg, Tensor) and private.is_lazy(arg) for arg in args):
+        return "a lazily conjugated, negated or zero tensor"
+    return operator.refusal(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""Copies between layouts: clone, which contiguous and reshape arrive as, and copy_."""
+
+import torch
+from torch import Tensor
+
+from restride.errors import Unsupported
+from restride.ir.transfer import Transfer
+from restride.ops.layouts import channels_last_order, is_dense
+from restride.ops.operand import Lowering, Operand, expanded_strides, parts, require, result_like, result_of
+from restride.ops.scalars import CONVERTIBLE
+
+FORMAT_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+PLAIN = "a plain copy"
+
+
+def clone(out: Operand | None, source: Operand, memory_format: torch.memory_format | None = None) -> Lowering:
+    if memory_format in (None, torch.preserve_format):
+        return copied(result_like(out, source), source)
+    require(FORMAT_RANKS.get(memory_format, source.rank) == source.rank, "the memory format is for another rank")
+    order = channels_last_order(source.rank) if memory_format in FORMAT_RANKS else None
+    return copied(result_of(out, source.shape, source.dtype, order), source)
+
+
+def clone_refusal(source: Tensor, memory_format: torch.memory_format | None = None) -> str | None:
+    if memory_format in (None, torch.preserve_format):
+        return PLAIN if source.is_contiguous() or is_dense(source.shape, source.stride()) else None
+    return PLAIN if source.is_contiguous(memory_format=memory_format) else None
+
+
+def copy(out: Operand | None, target: Operand, source: Operand, non_blocking: bool = False) -> Lowering:
+    dtypes = {target.dtype, source.dtype}
+    converts = (
+        dtypes <= CONVERTIBLE
+        and torch.can_cast(source.dtype, target.dtype)
+        and parts(source.dtype) == parts(target.dtype)
+    )
+    if len(dtypes) > 1 and not converts:
+        raise Unsupported("the cast is to another kind of number")
+    return copied(result_of(out, target.shape, target.dtype), source)
+
+
+def copy_refusal(target: Tensor, source: Tensor, non_blocking: bool = False) -> str | None:
+    if target.device != source.device:
+        return "a copy between devices"
+    pairs = zip(target.shape, target.stride(), source.stride(), strict=False)
+    alike = target.shape == source.shape and all(length == 1 or own == other for length, own, other in pairs)
+    return PLAIN if alike and is_dense(target.shape, target.stride()) else None
+
+
+def first_bytes(tensor: Tensor, *others: object) -> int:
+    """The size of an operator whose result is as large as its first argument."""
+    return tensor.nbytes
+
+
+def copied(result: Operand, source: Operand) -> Lowering:
+    read = source.view(expanded_strides(source, result.shape))
+    return Lowering(result, [Transfer((*result.shape, parts(result.dtype)), result.view(), (read,))])

@@ -1,0 +1,48 @@
+"""Packing the elements that a mask chooses, and unpacking them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from restride.ir.transfer import Mask, Transfer, dense_strides
+from restride.ops.operand import Lowering, Operand, broadcast_shape, expanded_strides, parts, require, result_of
+
+
+def masked_select(out: None, source: Operand, mask: Operand) -> Lowering:
+    shape = broadcast_shape(source.shape, mask.shape)
+    source, mask = (one._replace(shape=shape, strides=expanded_strides(one, shape)) for one in (source, mask))
+    return masked_rows(source, mask)
+
+
+def masked_rows(source: Operand, mask: Operand) -> Lowering:
+    """The mask covers the leading axes. The result is described as if it chose everything."""
+    require(mask.dtype == torch.bool, "the mask is not boolean")
+    row = source.shape[mask.rank :]
+    result = result_of(None, (mask.numel, *row), source.dtype)
+    packed = result.view(dense_strides(source.shape, range(source.rank)))
+    choices = Mask(mask.index_view((*mask.strides, *(0,) * len(row))))
+    return Lowering(result, [Transfer((*source.shape, parts(source.dtype)), packed, (source.view(),), mask=choices)])
+
+
+def masked_scatter(out: Operand | None, base: Operand, mask: Operand, source: Operand) -> Lowering:
+    require(mask.dtype == torch.bool, "the mask is not boolean")
+    require(source.dtype == base.dtype, "the dtypes differ")
+    shape = broadcast_shape(base.shape, mask.shape) if out is None else base.shape
+    result = result_of(out, shape, base.dtype)
+    choices = Mask(mask.index_view(expanded_strides(mask, shape)), source.numel * source.dtype.itemsize)
+    # An empty source has no address, and is never read.
+    packed = (source if source.numel else base).view(
+        [n * source.strides[0] for n in dense_strides(shape, range(len(shape)))]
+    )
+    kept = base.view(expanded_strides(base, shape)) if out is None else None
+    return Lowering(result, [Transfer((*shape, parts(base.dtype)), result.view(), (packed,), base=kept, mask=choices)])
+
+
+def masked_scatter_arguments(base: Tensor, mask: Tensor, source: Tensor) -> tuple[Any, ...]:
+    return base, mask, source.reshape(-1)
+
+
+def masked_bytes(tensor: Tensor, mask: Tensor, source: Tensor | None = None) -> int:
+    """The mask is read whole, whatever it chooses."""
+    return max(tensor.numel(), mask.numel()) * tensor.element_size()

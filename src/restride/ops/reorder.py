@@ -1,0 +1,113 @@
+"""The same elements in another order: flip, which rot90 arrives as, roll, and the shuffles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from restride.ir.transfer import Transfer, View, Window, dense_strides
+from restride.ops.layouts import channels_last_order, looks_channels_last, suggested_order
+from restride.ops.operand import Lowering, Operand, parts, require, result_like, result_of, wrap_axis
+
+
+def flip(out: Operand | None, source: Operand, dims: Sequence[int]) -> Lowering:
+    axes = {wrap_axis(dim, source.rank) for dim in dims}
+    require(len(axes) == len(dims), "a dim is repeated")
+    windows = [Window("reversed", 0, n) if axis in axes and n > 1 else None for axis, n in enumerate(source.shape)]
+    result = result_like(out, source)
+    return Lowering(result, [through(windows, result, source)])
+
+
+def roll(out: Operand | None, source: Operand, shifts: Sequence[int], dims: Sequence[int] = ()) -> Lowering:
+    """Without `dims`, the elements roll in row-major order."""
+    require(len(shifts) == (len(dims) or 1) and (source.rank or not dims), "the shifts do not match the dims")
+    result = result_of(out, source.shape, source.dtype)
+    if not source.numel:
+        return Lowering(result_like(out, source) if source.on_cpu and dims else result)
+    if not dims:
+        flat = source._replace(shape=(source.numel,), strides=(_flat_stride(source),))
+        return Lowering(result, roll(result._replace(shape=flat.shape, strides=(1,)), flat, shifts, (0,)).transfers)
+    totals = [0] * source.rank
+    for shift, dim in zip(shifts, dims, strict=True):
+        totals[wrap_axis(dim, source.rank)] += shift
+    if source.on_cpu and _rolls_channels_last(source, shifts, dims):
+        result = result_of(out, source.shape, source.dtype, channels_last_order(source.rank))
+    windows = [
+        Window("circular", shift % n, n) if shift % n else None for shift, n in zip(totals, source.shape, strict=True)
+    ]
+    return Lowering(result, [through(windows, result, source)])
+
+
+def roll_arguments(source: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> tuple[Any, ...]:
+    """To roll in row-major order, a tensor must have one stride in that order."""
+    return source if dims else source.reshape(-1).view(source.shape), shifts, dims
+
+
+def pixel_shuffle(out: Operand | None, source: Operand, factor: int) -> Lowering:
+    require(source.rank >= 3 and factor > 0 and source.shape[-3] % factor**2 == 0, "the shape does not suit the factor")
+    *batch, channels, height, width = source.shape
+    result = _shuffled(out, source, (*batch, channels // factor**2, height * factor, width * factor))
+    return Lowering(result, [Transfer(*_blocks(result, source, factor))])
+
+
+def pixel_unshuffle(out: Operand | None, source: Operand, factor: int) -> Lowering:
+    require(source.rank >= 3 and factor > 0, "there are too few axes, or the factor is not positive")
+    *batch, channels, height, width = source.shape
+    require(height % factor == width % factor == 0, "the shape does not suit the factor")
+    require(source.numel or not source.on_cpu, "PyTorch returns an empty tensor in its own shape")
+    result = _shuffled(out, source, (*batch, channels * factor**2, height // factor, width // factor))
+    shape, image, (planes,) = _blocks(source, result, factor)
+    return Lowering(result, [Transfer(shape, planes, (image,))])
+
+
+def channel_shuffle(out: Operand | None, source: Operand, groups: int) -> Lowering:
+    require(source.rank > 2 and groups > 0 and source.shape[1] % groups == 0, "the shape does not suit the groups")
+    require(source.numel, "PyTorch returns an empty tensor itself")
+    result, size = _shuffled(out, source, source.shape), source.shape[1] // groups
+    (batch, _, *others), (own_batch, own, *owns), (read_batch, read, *reads) = (
+        source.shape,
+        result.strides,
+        source.strides,
+    )
+    target, view = (
+        result.view((own_batch, own * groups, own, *owns)),
+        source.view((read_batch, read, read * size, *reads)),
+    )
+    return Lowering(result, [Transfer((batch, size, groups, *others, parts(source.dtype)), target, (view,))])
+
+
+def through(windows: Sequence[Window | None], result: Operand, source: Operand) -> Transfer:
+    shape = (*result.shape, parts(source.dtype))
+    return Transfer(shape, result.view(), (source.view(),), windows=(*windows, None) if any(windows) else ())
+
+
+def _flat_stride(source: Operand) -> int:
+    return next(
+        (stride for stride, length in zip(source.strides[::-1], source.shape[::-1], strict=True) if length > 1), 1
+    )
+
+
+def _rolls_channels_last(source: Operand, shifts: Sequence[int], dims: Sequence[int]) -> bool:
+    """On the CPU, PyTorch joins two slices for each dim, and cat picks the layout."""
+    shape, strides = source.shape, source.strides
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = dim % source.rank
+        lengths = (shift % shape[axis], -shift % shape[axis])
+        if not all(looks_channels_last((*shape[:axis], n, *shape[axis + 1 :]), strides) for n in lengths):
+            return False
+        strides = dense_strides(shape, channels_last_order(source.rank))
+    return True
+
+
+def _shuffled(out: Operand | None, source: Operand, shape: Sequence[int]) -> Operand:
+    """Only the CPU's kernels keep the memory format."""
+    return result_of(out, shape, source.dtype, suggested_order(source.shape, source.strides) if source.on_cpu else None)
+
+
+def _blocks(image: Operand, planes: Operand, factor: int) -> tuple[tuple[int, ...], View, tuple[View]]:
+    """A walk over the pixels of `image` in square blocks, each of which is spread over the channels of `planes`."""
+    *batch, channels, _, _ = image.shape
+    (*image_batch, colour, down, across), (*planes_batch, plane, row, column) = image.strides, planes.strides
+    shape = (*batch, channels, planes.shape[-2], factor, planes.shape[-1], factor, parts(image.dtype))
+    whole = image.view((*image_batch, colour, down * factor, down, across * factor, across))
+    return shape, whole, (planes.view((*planes_batch, plane * factor**2, row, plane * factor, column, plane)),)
