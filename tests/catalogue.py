@@ -108,6 +108,7 @@ CATALOGUE = {
     "converting": Entry("strided", "cat", lambda r, i: ([r(40, 30, dtype=BF16), i(9, 50, 30), r(3, 30)], 0)),
     "real_into_complex": Entry("strided", "cat", lambda r, i: ([r(40, 30), r(9, 30, dtype=torch.complex64)], 0)),
     "interleaved": Entry("interleaved", "cat", lambda r, i: ([r(70, n % 3 + 1, dtype=BF16) for n in range(50)], 1)),
+    "interleaved_stack": Entry("interleaved", "cat", lambda r, i: ([r(300, 1, dtype=BF16) for _ in range(6)], 1)),
     "two_indices": Entry("rows", "index", lambda r, i: (r(5, 6, 128), [i(5, 7, 1), i(6, 4)])),
     "staged_pairs": Entry("staged", "index", lambda r, i: (r(20, 9, 9), [None, i(9, 36), i(9, 36)])),
     "slabs_two_indices": Entry("slabs", "index", lambda r, i: (r(4, 5, 104), [i(4, 70), i(5, 70)]), TINY_CACHE),
@@ -118,6 +119,9 @@ CATALOGUE = {
     "transposing_pixels": Entry(
         "transposing", "clone", lambda r, i: (r(70, 90, 3, dtype=U8).transpose(0, 1),), keyword=CONTIGUOUS
     ),
+    "transposing_ragged": Entry("transposing", "clone", lambda r, i: (r(461, 233, dtype=U8).T,), keyword=CONTIGUOUS),
+    "unaligned": Entry("unaligned", "pad", lambda r, i: (r(11, 20, 43, dtype=BF16), (1, 2, -1, 2), "constant", 1.5)),
+    "unaligned_rows": Entry("unaligned", "index_select", lambda r, i: (r(9, 123, dtype=U8), 0, i(9, 46))),
     "reversed_words": Entry("strided", "flip", lambda r, i: (r(9, 5, 200, dtype=U8), (0, 2))),
     "rolled_vectors": Entry("strided", "roll", lambda r, i: (r(3, 7, 9, 16), (-3, 4), (1, 2))),
     "padded": Entry("strided", "pad", lambda r, i: (r(3, 20, 30, dtype=BF16), (1, 2, -1, 3), "constant", 1.5)),
@@ -131,6 +135,11 @@ CATALOGUE = {
         "folded",
         "pad_backward",
         lambda r, i: (r(9, 8, 21, dtype=BF16), r(9, 6, 20, dtype=BF16), (2, -1, 1, 1), "replication_pad2d"),
+    ),
+    "folded_unaligned": Entry(
+        "folded",
+        "pad_backward",
+        lambda r, i: (r(11, 23, 47, dtype=BF16), r(11, 21, 43, dtype=BF16), (3, 1, 1, 1), "reflection_pad2d"),
     ),
     "packed": Entry(MASKED, "masked_select", lambda r, i: (r(50, 90).T, r(90, 50, dtype=BOOL)), SMALL_GROUPS),
     "packed_rows": Entry(MASKED, "masked_select", lambda r, i: (r(50, 3, 256), r(50, 1, 1, dtype=BOOL))),

@@ -36,10 +36,13 @@ class Backend:
     # Tile rules.
     vectors: Tile  # flat walks in 16-byte accesses
     scalars: Tile  # flat walks an element at a time
-    table_scalars: Tile  # the same, where each program must first search a table
+    gathers: Tile  # the same, where each has an id of its own
+    table_scalars: Tile  # or where each program must first search a table
     rows: Tile
     transposing: Tile
     staged: Tile  # `warps` is the least; a long row takes more
+    unaligned: Tile  # `warps` is the most
+    unaligned_columns: int  # that each thread takes
     interleaved: Tile
     masked: Tile
     tally: Tile  # fewer than 2**15 elements
@@ -56,6 +59,7 @@ class Backend:
     max_streams: int  # stretches of a walk that are worked on at once
 
     # Where one schedule overtakes another.
+    max_unaligned_bytes: int  # wider elements leave time to work out each one's address
     max_join_launches: int  # more than this, and a table is cheaper
     max_owner_entries: int  # an index that every program can afford to read whole
     max_owner_programs: int

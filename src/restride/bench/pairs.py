@@ -45,6 +45,7 @@ CALLS: dict[str, tuple[tuple[int, ...], Callable[[Tensor], Case]]] = {
     "roll": ((512, 512), roll),
     "pad": ((224, 224), constant_pad),
     "cat": ((2, 96), lambda x: join(torch.cat, [x[:, 1], x[:, 0]], 1)),
+    "narrow_rows": ((48,), lambda x: rows_by_brackets(x, perm(len(x)))),
     "rows": ((512,), lambda x: rows_by_brackets(x, perm(len(x)))),
 }
 

@@ -89,9 +89,9 @@ class Mask(NamedTuple):
 class Runs(NamedTuple):
     """Consecutive stretches of a walk along one axis."""
 
-    ends: View
+    ends: View  # the last must be the walk's length
     number: int
-    total: View  # which must be the walk's length
+    least: View  # the shortest's length, to be checked
 
 
 @dataclass(frozen=True)

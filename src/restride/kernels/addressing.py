@@ -15,6 +15,7 @@ class Addressing:
 
     def __init__(self, structure: Structure, full_tile: bool = False) -> None:
         self._full_tile = full_tile
+        self._crossed = dict(structure.options).get("crossed", False)
         self._structure = structure
         self._tiling = structure.tiling
         self._views = dict(structure.views)
@@ -36,17 +37,17 @@ class Addressing:
         lines += _peel(tile, [(part, f"{part}s") for part in parts])
         lines += self._split("outer", self._outer)
         row_tile = tile if len(parts) == 1 else "row_tile"
-        lines.append(f"row = {row_tile} * {tiling.height} + tl.arange(0, {tiling.height})[:, None]")
+        lines.append(f"row = {self._start('row', row_tile, tiling.height)} + tl.arange(0, {tiling.height})[:, None]")
         if scattered:
             lines.append("row = tl.max_contiguous(row, [1, 1])")
         if split_rows:
             lines += self._split("row", tiling.rows)
         if tiling.columns:
-            first = "" if structure.one_column_tile else f"column_tile * {tiling.width} + "
+            first = "" if structure.one_column_tile else f"{self._start('column', 'column_tile', tiling.width)} + "
             lines.append(f"column = {first}tl.arange(0, {tiling.width})[None, :]")
             lines += self._split("column", tiling.columns)
         every = f"tl.full(({tiling.height}, 1), 1, tl.int1)"
-        lines.append(f"row_inside = {every if self._full_tile else 'row < row_count'}")
+        lines.append(f"row_inside = {every if self._full_tile or 'row' in tiling.flush else 'row < row_count'}")
         if not structure.whole_columns:
             lines.append("column_inside = column < column_count")
         return "\n".join(lines)
@@ -103,7 +104,12 @@ class Addressing:
         spanned = rows if view == "target" else (*rows, *self._tiling.columns)
         if not scalar and not any(axis in spanned for axis in moving):
             terms.append(f"0 * {row}")
-        return f"({' + '.join(terms)})" if len(terms) > 1 else "".join(terms) or "0"
+        elif self._crossed:
+            # Added to the pointer after the row's, the constant steps between columns become immediate offsets.
+            pairs = list(zip(terms, moving, strict=True))
+            sides = ([term for term, axis in pairs if axis in side] for side in (rows, columns))
+            return " + ".join(_sum(side) for side in sides if side)
+        return _sum(terms)
 
     def inside(self, rows: str = "row_inside") -> str:
         """The mask of a whole tile, given the mask of its rows."""
@@ -150,8 +156,17 @@ class Addressing:
             return values
         return f"({values} != 0).to(tl.uint8)" if target == "bool" else f"convert({values}, tl.{target})"
 
+    def _start(self, side: str, tile: str, size: int) -> str:
+        return (
+            f"tl.minimum({tile} * {size}, {side}_count - {size})" if side in self._tiling.flush else f"{tile} * {size}"
+        )
+
     def _split(self, counter: str, axes: tuple[int, ...]) -> list[str]:
         return _peel(counter, [(f"{counter}{axis}", f"length{axis}") for axis in reversed(axes)])
+
+
+def _sum(terms: list[str]) -> str:
+    return f"({' + '.join(terms)})" if len(terms) > 1 else "".join(terms) or "0"
 
 
 def _peel(counter: str, parts: list[tuple[str, str]]) -> list[str]:

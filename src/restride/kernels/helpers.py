@@ -35,7 +35,7 @@ def load_index(
 
     An assert is a branch that later loads wait behind, so a second look at the same ids is not `checked`.
     """
-    ids = (load_scattered(pointers, mask) if scattered else tl.load(pointers, mask=mask, other=0)).to(tl.int64)
+    ids = (load_scattered(pointers, mask, 0) if scattered else tl.load(pointers, mask=mask, other=0)).to(tl.int64)
     if wraps:
         ids += tl.where(ids < 0, bound, 0)
     valid = ids.to(tl.uint64) < bound.to(tl.uint64)  # a negative id is a huge unsigned one
@@ -82,10 +82,10 @@ def flat(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_scattered(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_scattered(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor = None) -> tl.tensor:
     """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
     tile, inside = tl.broadcast(pointers, mask)
-    return tl.reshape(tl.load(flat(tile), mask=flat(inside), other=0), tile.shape)
+    return tl.reshape(tl.load(flat(tile), mask=flat(inside), other=other), tile.shape)
 
 
 @triton.jit

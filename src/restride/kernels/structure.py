@@ -62,7 +62,7 @@ class Structure(NamedTuple):
     wide_offsets: bool
     loops: bool  # the grid is shorter than the work
     one_column_tile: bool
-    whole_columns: bool  # and that tile is full
+    whole_columns: bool  # no column of any tile lies past the end
     peeled: bool  # only the last tile is masked: a mask that may end inside a vector would split every access
 
 
@@ -109,7 +109,7 @@ class Arguments:
             self.wide_offsets,
             loops=self.tile_count > max_programs,
             one_column_tile=launch.column_count <= launch.tiling.width,
-            whole_columns=launch.column_count == launch.tiling.width,
+            whole_columns=launch.column_count == launch.tiling.width or "column" in launch.tiling.flush,
             peeled=self._peeled,
         )
 

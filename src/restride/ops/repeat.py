@@ -31,9 +31,9 @@ def repeat_bytes(source: Tensor, repeats: Sequence[int]) -> int:
     return source.nbytes * prod(repeats)
 
 
-def run_ids(out: Operand | None, counts: Operand, ends: Operand, total: Operand, size: int) -> Lowering:
+def run_ids(out: Operand | None, counts: Operand, ends: Operand, least: Operand, size: int) -> Lowering:
     result = result_of(out, (size,), counts.dtype)
-    runs = Runs(ends.view().strided(()), ends.numel, total.view().strided(()))
+    runs = Runs(ends.view().strided(()), ends.numel, least.view().strided(()))
     return Lowering(result, [Transfer((size,), result.view().strided((1,)), (), runs=runs)])
 
 
@@ -41,11 +41,12 @@ def run_ids_arguments(counts: Tensor, size: int | None = None) -> tuple[Any, ...
     """Without a size, this waits for the device once. With one, the kernel checks it."""
     require(counts.dim() == 1 and counts.dtype in (torch.int32, torch.int64), "the counts are not a list of integers")
     require(counts.numel() and (size is None or size > 0), "there is nothing to repeat")
-    ends = counts.cumsum(0, dtype=torch.int64)
-    total = ends[-1].where(counts.min() >= 0, -1)
+    ends, least = counts.cumsum(0, dtype=torch.int64), counts.min()
     if size is None:
-        require(not counts.is_meta and (size := int(total)) >= 0, "a count is negative")
-    return counts, ends, total, size
+        require(not counts.is_meta, "the counts have no values")
+        size = int(ends[-1].where(least >= 0, -1))
+        require(size >= 0, "a count is negative")
+    return counts, ends, least, size
 
 
 def run_ids_bytes(counts: Tensor, size: int | None = None) -> int:

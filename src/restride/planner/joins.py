@@ -4,12 +4,15 @@ from collections import defaultdict
 from dataclasses import replace
 
 from restride.backends.profile import Backend
+from restride.ir.arithmetic import power_above
 from restride.ir.dtypes import DType
 from restride.ir.simplify import simplify
 from restride.ir.transfer import Span, Transfer
 from restride.planner.moves import plan_move
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.tiles import covering_width, fastest_axis, flat, threads
+
+MIN_INTERLEAVED_ROWS = 8  # which share each column's search of the table
 
 
 def plan_join(plan: Plan, transfer: Transfer) -> None:
@@ -34,7 +37,9 @@ def _interleaved(transfer: Transfer, backend: Backend) -> Launch | None:
     """Too many sources for one launch's arguments, and so narrow that they share the target's lines."""
     assert transfer.axis is not None
     count, length = len(transfer.sources), transfer.shape[transfer.axis]
-    if count <= backend.max_pointer_inputs or not _share_lines(transfer, length / count, backend):
+    # Choosing among its arguments costs a kernel as much per element, however small that is.
+    stacked = length == count and transfer.target.dtype.size * transfer.target.strides[transfer.axis] < 4
+    if count <= backend.max_pointer_inputs // (1 + stacked) or not _share_lines(transfer, length / count, backend):
         return None
     if len({source.dtype for source in transfer.sources}) > 1 or sum(span.length for span in transfer.spans) < length:
         return None
@@ -42,10 +47,13 @@ def _interleaved(transfer: Transfer, backend: Backend) -> Launch | None:
     if not transfer.axis:
         return None
     rows, columns = tuple(range(transfer.axis)), tuple(range(transfer.axis, transfer.rank))
-    line = backend.line_bytes // transfer.target.dtype.size
-    width = covering_width(transfer.count(columns), line, max(line, backend.warp_size))
-    tiling = Tiling(rows, columns, max(threads(backend, rule) * rule.depth // width, 1), width, rule.warps)
-    return Launch("interleaved", "interleaved", transfer, tiling)
+    across, elements = transfer.count(columns), threads(backend, rule) * rule.depth
+    # Sources of one column are read down the rows, a line at a time. Wider ones are read as they are written.
+    line, wide = backend.line_bytes // transfer.target.dtype.size, across > count
+    most = max(line, backend.warp_size)
+    width = min(power_above(across), elements // MIN_INTERLEAVED_ROWS) if wide else covering_width(across, line, most)
+    tiling = Tiling(rows, columns, max(elements // width, 1), width, rule.warps)
+    return Launch("interleaved", "interleaved", transfer, tiling, options={"scattered": wide})
 
 
 def _share_lines(transfer: Transfer, length: float, backend: Backend) -> bool:

@@ -1,8 +1,7 @@
 """Schedules that write each target element once: copies, lookups and short joins."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from math import isqrt, prod
+from math import prod
 
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import power_above, power_below
@@ -12,6 +11,7 @@ from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.tiles import (
     LEAST_FILL,
     covering_width,
+    crossed,
     fastest_axis,
     fill,
     flat,
@@ -19,9 +19,8 @@ from restride.planner.tiles import (
     staging_warps,
     threads,
 )
+from restride.planner.transposes import transposing
 
-MIN_TRANSPOSED_LENGTH = 8  # a shorter last axis reads well enough in the flat order
-MIN_SHARED_SECTORS = 2  # memory is read in pairs of sectors, so a shorter run wastes a part of each
 MIN_STAGED_LENGTH = 32  # a shorter axis lies in a few cache lines anyway
 MAX_STAGED_EXCESS = 4  # staging reads the whole axis, so the index must want a fair part of it
 SHARING_ROWS = 4  # staged together, where they have one index
@@ -34,15 +33,16 @@ def plan_move(plan: Plan, transfer: Transfer) -> None:
     if transfer.sources and transfer.source.slot == ZEROS:
         transfer = replace(transfer, sources=(), scalar=0)
     transfer = simplify(transfer)
-    for schedule in (_staged, _slabs, _rows, _repeated, _transposing):
+    for schedule in (_staged, _slabs, _rows, _repeated, transposing, _unaligned):
         if launch := schedule(transfer, plan.backend):
             break
     else:
-        launch = Launch("strided", "move", *flat(transfer, plan.backend))
+        scalars = plan.backend.gathers if transfer.index_varies(-1) else None
+        launch = Launch("strided", "move", *flat(transfer, plan.backend, scalars))
     # An output that the cache cannot hold anyway should not push out the table that is still being read.
     streamed = transfer.indices and prod(transfer.shape) * transfer.target.dtype.size > 2 * plan.backend.cache_bytes
     if streamed and launch.template == "move":
-        launch = replace(launch, options={"store_policy": "evict_first"})
+        launch = replace(launch, options={**launch.options, "store_policy": "evict_first"})
     plan.steps.append(launch)
 
 
@@ -96,7 +96,7 @@ def _slabs(transfer: Transfer, backend: Backend) -> Launch | None:
     elements = threads(backend, rule) * rule.depth * lanes(transfer)
     width = slab // size
     tiling = Tiling((axis,), (last,), max(elements // width, 1), width, rule.warps, slabs=True)
-    return Launch("slabs", "move", transfer, tiling)
+    return Launch("slabs", "move", transfer, tiling, options={"scattered": transfer.index_varies(last)})
 
 
 def _rows(transfer: Transfer, backend: Backend) -> Launch | None:
@@ -129,39 +129,7 @@ def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:
     return Launch("repeated", "move", transfer, Tiling((copies,), (last,), height, width, rule.warps, slabs=True))
 
 
-def _transposing(transfer: Transfer, backend: Backend) -> Launch | None:
-    """Source and target are contiguous along different axes: a tile spans both, so each moves whole lines."""
-    if not transfer.sources:
-        return None
-    # A join's longest source speaks for it.
-    source, shape = max(transfer.extents[1 : 1 + len(transfer.sources)], key=lambda extent: prod(extent[1]))
-    last, rule, size = transfer.rank - 1, backend.transposing, source.dtype.size
-    order = sorted((axis for axis in range(last, -1, -1) if source.strides[axis]), key=source.strides.__getitem__)
-    if last not in order:
-        return None
-    # A short last axis that both share, such as a pixel's colours, is as good as one wide element.
-    if order[0] == last and shape[last] * size < MIN_SHARED_SECTORS * backend.sector_bytes and transfer.axis is None:
-        order = order[1:]
-    if not order or order[0] == last or (transfer.indices and order[0] == transfer.axis):
-        return None
-    if order[0] == last - 1 and last not in order:
-        return None
-    elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(size, 2)
-    side = power_below(isqrt(elements))  # square, unless one side is too short
-    columns = _enough(transfer, range(last, order[0], -1), side)
-    rows = _enough(transfer, (axis for axis in order if axis not in columns), side)
-    if transfer.count(columns) < MIN_TRANSPOSED_LENGTH:
-        return None
-    width = min(power_above(transfer.count(columns)), elements // min(side, power_above(transfer.count(rows))))
-    height = min(power_above(transfer.count(rows)), elements // width)
-    return Launch("transposing", "move", transfer, Tiling(rows, columns, height, width, rule.warps))
-
-
-def _enough(transfer: Transfer, fastest_first: Iterable[int], count: int) -> tuple[int, ...]:
-    """The first few of these axes that have `count` points together, slowest first. A special axis stays alone."""
-    axes: tuple[int, ...] = ()
-    for axis in fastest_first:
-        if axes and (transfer.count(axes) >= count or transfer.axis is not None):
-            break
-        axes = (axis, *axes)
-    return axes
+def _unaligned(transfer: Transfer, backend: Backend) -> Launch | None:
+    """Narrow elements, one at a time: working out each one's address would take longer than moving it."""
+    tiling = crossed(transfer, backend) if transfer.sources else None
+    return tiling and Launch("unaligned", "move", transfer, tiling, options={"crossed": True})

@@ -66,6 +66,6 @@ def _mask_tiling(transfer: Transfer, backend: Backend) -> Tiling:
 
 def plan_runs(plan: Plan, transfer: Transfer) -> None:
     assert transfer.runs is not None
-    ends, number, total = transfer.runs
-    views, numbers = {"ends": ends, "total": total}, {"runs": number, "first_step": power_below(number)}
+    ends, number, least = transfer.runs
+    views, numbers = {"ends": ends, "least": least}, {"runs": number, "first_step": power_below(number)}
     plan.steps.append(Launch("runs", "runs", *flat_scalars(transfer, plan.backend), views, numbers))

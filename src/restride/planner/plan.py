@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     width: int
     warps: int
     slabs: bool = False  # finish a slab of columns, down all rows, before starting the next
+    flush: tuple[str, ...] = ()  # "row", "column": the last tile steps back to end with that side, and needs no mask
 
     def outer(self, rank: int) -> tuple[int, ...]:
         return tuple(axis for axis in range(rank) if axis not in self.rows and axis not in self.columns)

@@ -3,7 +3,7 @@
 from restride.backends.profile import Backend, Tile
 from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.simplify import lanes, split_lanes
-from restride.ir.transfer import Transfer
+from restride.ir.transfer import VECTOR_BYTES, Transfer
 from restride.planner.plan import Tiling
 
 LEAST_FILL = 0.85  # of a tile's columns, below which a narrower tile is tried
@@ -30,15 +30,49 @@ def flat_scalars(transfer: Transfer, backend: Backend, tile: Tile | None = None)
     return transfer, Tiling(tuple(range(transfer.rank)), (), threads(backend, tile) * tile.depth, 1, tile.warps)
 
 
+def crossed(transfer: Transfer, backend: Backend) -> Tiling | None:
+    """Where no vectors fit: each thread takes several rows by several columns, and works out each of them once.
+
+    The columns are as many axes as leave enough rows, since a long side wastes no lanes.
+    """
+    if lanes(transfer) > 1 or transfer.target.dtype.size > backend.max_unaligned_bytes or transfer.spans:
+        return None
+    rule, per_warp = backend.unaligned, backend.warp_size * backend.unaligned_columns
+    indexed = [axis for axis in range(transfer.rank) if transfer.index_varies(axis) or axis == transfer.axis]
+    for split in range(max(indexed, default=0) + 1, transfer.rank):
+        rows, columns = tuple(range(split)), tuple(range(split, transfer.rank))
+        width = covering_width(transfer.count(columns), 2 * backend.warp_size, rule.warps * per_warp)
+        height = threads(backend, rule) * rule.depth // width
+        filled = min(fill(transfer.count(rows), height), fill(transfer.count(columns), width))
+        if filled >= LEAST_FILL and width >= backend.warp_size:
+            return flush(transfer, Tiling(rows, columns, height, width, max(width // per_warp, 1)), rows_always=True)
+    return None
+
+
+def flush(transfer: Transfer, tiling: Tiling, rows_always: bool = False) -> Tiling:
+    """Moving a few narrow elements twice is cheaper than a mask for each. Vectors share theirs, so they keep it."""
+    per_vector = VECTOR_BYTES // transfer.target.dtype.size
+    sides = {
+        "row": (transfer.count(tiling.rows), tiling.height),
+        "column": (transfer.count(tiling.columns), tiling.width),
+    }
+    ragged = (
+        side
+        for side, (count, size) in sides.items()
+        if count >= size and (count % per_vector or (rows_always and side == "row"))
+    )
+    return tiling._replace(flush=tuple(ragged))
+
+
 def fill(length: int, width: int) -> float:
     """The share of lanes that have work when tiles of `width` cover `length`."""
     return length / (ceil_div(length, width) * width)
 
 
-def covering_width(length: int, least: int, most: int) -> int:
+def covering_width(length: int, least: int, most: int, least_fill: float = LEAST_FILL) -> int:
     """The widest tile, up to `most`, that wastes few lanes on `length`; it narrows no further than `least`."""
     width = min(power_above(length), most)
-    while width > least and fill(length, width) < LEAST_FILL:
+    while width > least and fill(length, width) < least_fill:
         width //= 2
     return width
 
