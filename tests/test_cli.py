@@ -9,7 +9,7 @@ import torch
 from harness import DEVICE, python, served
 
 import restride
-from restride.bench import measure, report, skew
+from restride.bench import measure, pairs, report, skew
 from restride.bench.case import Case
 from restride.bench.chart import draw
 from restride.cli import main
@@ -106,6 +106,22 @@ def test_the_skew_sweep_is_compared_with_itself(capsys):
     rows = [line.split() for line in output.splitlines() if "atomics" in line]
     assert [row[3:] for row in rows] == [["100", "150", "1.50", "2.0"], ["110", "330", "3.00", "2.20", "2.0"]]
     assert "the floor" not in output
+
+
+def test_pairs_are_compared_with_their_aligned_neighbours(capsys):
+    cases = [
+        report.Result(f"pair.flip.fp16.{kind}", floor, "strided", 0, {"restride": report.Timing(us)})
+        for kind, floor, us in (("aligned", 100, 110), ("odd", 50, 77), ("shifted", 100, 121))
+    ]
+    report.show(report.Report("chip", {}, 3.0, None, cases))
+    assert capsys.readouterr().out.split()[-6:] == ["flip", "fp16", "1.10", "1.54", "1.21", "1.40"]
+
+
+def test_a_pair_differs_only_in_what_its_name_says(monkeypatch):
+    monkeypatch.setattr(pairs, "BYTES", 1 << 15)
+    aligned, odd, shifted = (pairs.PAIRS[f"pair.rows.fp16.{kind}"]().args[0] for kind in pairs.KINDS)
+    found = [(x.shape, x.data_ptr() % 16) for x in (aligned, odd, shifted)]
+    assert found == [((32, 512), 0), ((31, 511), 0), ((32, 512), 2)]
 
 
 @pytest.mark.parametrize("kind", skew.KINDS)

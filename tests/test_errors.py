@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import DEVICE, bits, ids, logged, rand
 
 import restride
+from restride.dispatch.invoke import twin
+
+HOMES = (torch, torch.Tensor, F, torch.ops.aten)
 
 
 def shared(start, *shape):
@@ -84,6 +88,44 @@ INVALID = {
     "put_:empty": lambda: ((rand(0), ids(1, 2), rand(2)), {}),
     "embedding_dense_backward:count": lambda: ((rand(3, 2), ids(3, 4), 3, -1, False), {}),
     "embedding_dense_backward:float index": lambda: ((rand(3, 2), rand(3), 3, -1, False), {}),
+    "index:too many": lambda: ((rand(3), [ids(3, 2), ids(3, 2)]), {}),
+    "index:indices differ": lambda: ((rand(3, 3), [ids(3, 2), ids(3, 4)]), {}),
+    "index:float index": lambda: ((rand(3), [rand(2)]), {}),
+    "index:mask shape": lambda: ((rand(3, 2), [rand(3, 3) > 0]), {}),
+    "index:empty axis": lambda: ((rand(0, 2), [ids(1, 2)]), {}),
+    "take:int32 index": lambda: ((rand(3), ids(3, 2, dtype=torch.int32)), {}),
+    "take:empty": lambda: ((rand(0), ids(1, 2)), {}),
+    "take:out overlaps": lambda: ((shared(0, 4), ids(4, 4)), {"out": shared(2, 4)}),
+    "masked_select:byte mask": lambda: ((rand(3), ids(2, 3).byte()), {}),
+    "masked_select:shapes": lambda: ((rand(3), rand(4) > 0), {}),
+    "masked_scatter_:dtype": lambda: ((rand(3), rand(3) > 0, rand(3).half()), {}),
+    "masked_scatter_:mask too large": lambda: ((rand(3), rand(2, 3) > 0, rand(6)), {}),
+    "masked_scatter_:expanded": lambda: ((rand(1).expand(3), rand(3) > 0, rand(3)), {}),
+    "repeat_interleave:negative number": lambda: ((rand(3), -1), {}),
+    "repeat_interleave:negative count": lambda: ((rand(3), torch.tensor([2, -1, 2], device=DEVICE)), {}),
+    "repeat_interleave:length": lambda: ((rand(3), ids(3, 2)), {}),
+    "repeat_interleave:float counts": lambda: ((rand(3), rand(3)), {}),
+    "repeat_interleave:output_size": lambda: ((rand(3), 2), {"output_size": 5}),
+    "repeat_interleave:dim": lambda: ((rand(3), 2, 1), {}),
+    "flip:repeated": lambda: ((rand(3, 3), (1, -1)), {}),
+    "flip:dim": lambda: ((rand(3, 3), (2,)), {}),
+    "roll:no shifts": lambda: ((rand(3), ()), {}),
+    "roll:lengths": lambda: ((rand(3, 3), (1, 2), (0,)), {}),
+    "roll:dim": lambda: ((rand(3, 3), 1, 2), {}),
+    "pixel_shuffle:channels": lambda: ((rand(6, 2, 2), 2), {}),
+    "pixel_shuffle:factor": lambda: ((rand(4, 2, 2), 0), {}),
+    "pixel_unshuffle:width": lambda: ((rand(1, 2, 3), 2), {}),
+    "channel_shuffle:groups": lambda: ((rand(1, 5, 3), 2), {}),
+    "pad:odd": lambda: ((rand(3), (1,)), {}),
+    "pad:too many": lambda: ((rand(3), (1, 1, 1, 1)), {}),
+    "pad:crops too much": lambda: ((rand(3), (-4, 5)), {}),
+    "pad:value overflows": lambda: ((rand(3).char(), (1, 1), "constant", 300), {}),
+    "pad:mode": lambda: ((rand(2, 3), (1, 1), "mirror"), {}),
+    "pad:value with a mode": lambda: ((rand(2, 3), (1, 1), "reflect", 2.0), {}),
+    "pad:reflects too far": lambda: ((rand(2, 3), (3, 0), "reflect"), {}),
+    "pad:wraps twice": lambda: ((rand(2, 3), (4, 0), "circular"), {}),
+    "pad:rank": lambda: ((rand(3), (1, 1), "replicate"), {}),
+    "clone:format": lambda: ((rand(3, 3),), {"memory_format": torch.channels_last}),
     "repeat:too few": lambda: ((rand(3, 2), (2,)), {}),
     "repeat:negative": lambda: ((rand(3), (-1,)), {}),
     "repeat:overflow": lambda: ((rand(3), (2**40, 2**40)), {}),
@@ -107,7 +149,7 @@ if DEVICE != "cpu":
 @pytest.mark.parametrize("case", INVALID)
 def test_pytorchs_error_and_nothing_written(case):
     shared.buffer, name = rand(16), case.split(":")[0]
-    stock = next(getattr(home, name) for home in (torch, torch.Tensor, torch.ops.aten) if hasattr(home, name))
+    stock = twin(name) if name == "index" else next(getattr(home, name) for home in HOMES if hasattr(home, name))
     args, kwargs = INVALID[case]()
     with pytest.raises(Exception) as expected:
         stock(*args, **kwargs)

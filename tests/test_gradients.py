@@ -6,6 +6,7 @@ from harness import assert_same, ids, rand, served
 from torch.autograd import forward_ad
 
 import restride
+from restride.dispatch.invoke import twin
 
 
 def unique(index):
@@ -33,6 +34,27 @@ CALLS = {
     "index_put_sum": lambda lib, i: (lambda x, v: lib.index_put_(x * 1, (i[:, None], i - 3), v, True), [(3, 3), (4,)]),
     "put": lambda lib, i: (lambda x, s: lib.put(x, unique(i), s), [(2, 2), (1, 2)]),
     "put_sum": lambda lib, i: (lambda x, s: lib.put_(x * 1, i.view(2, 2), s, True), [(3,), (4,)]),
+    "index": lambda lib, i: (lambda x: lib.index(x, [i[:, None], None, i - 3]), [(3, 2, 3)]),
+    "index_mask": lambda lib, i: (lambda x: lib.index(x, [i != 1]), [(4, 2)]),
+    "index_mask_inside": lambda lib, i: (lambda x: lib.index(x, [None, i != 1]), [(2, 4)]),
+    "take": lambda lib, i: (lambda x: lib.take(x.T, i.view(2, 2) - 1), [(2, 3)]),
+    "masked_select": lambda lib, i: (lambda x: lib.masked_select(x, i != 1), [(2, 1)]),
+    "masked_scatter": lambda lib, i: (lambda x, s: lib.masked_scatter(x, i != 1, s), [(2, 1), (3, 3)]),
+    "masked_scatter_": lambda lib, i: (lambda x, s: lib.masked_scatter_(x * 1, i != 1, s), [(4,), (5,)]),
+    "repeat_interleave": lambda lib, i: (lambda x: lib.repeat_interleave(x, i + 1, 1), [(2, 4)]),
+    "repeat_interleave_number": lambda lib, i: (lambda x: lib.repeat_interleave(x, 2), [(2, 3)]),
+    "flip": lambda lib, i: (lambda x: lib.flip(x, (0, -1)), [(2, 2, 3)]),
+    "roll": lambda lib, i: (lambda x: lib.roll(x, (1, -2), (0, 1)), [(3, 5)]),
+    "roll_flat": lambda lib, i: (lambda x: lib.roll(x.T, 4), [(3, 5)]),
+    "pixel_shuffle": lambda lib, i: (lambda x: lib.pixel_shuffle(x, 2), [(4, 2, 3)]),
+    "pixel_unshuffle": lambda lib, i: (lambda x: lib.pixel_unshuffle(x, 2), [(2, 2, 4)]),
+    "channel_shuffle": lambda lib, i: (lambda x: lib.channel_shuffle(x, 2), [(2, 6, 2)]),
+    "clone": lambda lib, i: (lambda x: lib.clone(x, memory_format=torch.channels_last), [(2, 3, 2, 2)]),
+    "pad_constant": lambda lib, i: (lambda x: lib.pad(x, (2, -1), value=1.5), [(2, 3)]),
+    "pad_reflect": lambda lib, i: (lambda x: lib.pad(x, (2, -1, 1, 1), "reflect"), [(1, 2, 3)]),
+    "pad_replicate": lambda lib, i: (lambda x: lib.pad(x, (2, -1), "replicate"), [(2, 3)]),
+    "pad_replicate_wide": lambda lib, i: (lambda x: lib.pad(x, (6, 1, 0, 5), "replicate"), [(1, 2, 3)]),
+    "pad_circular": lambda lib, i: (lambda x: lib.pad(x, (2, -1), "circular"), [(2, 4)]),
     "repeat": lambda lib, i: (lambda x: lib.repeat(x, (2, 1, 3)), [(2, 2)]),
     "repeat_0d": lambda lib, i: (lambda x: lib.repeat(x, ()), [()]),
     "cat": lambda lib, i: (lambda *parts: lib.cat(parts, -1), [(2, 1), (0,), (2, 3)]),
@@ -42,7 +64,7 @@ CALLS = {
 
 class Stock:
     def __getattr__(self, name):
-        return getattr(torch, name, None) or getattr(torch.Tensor, name)
+        return twin(name)
 
 
 def derivatives(library, name, dtype):

@@ -121,3 +121,22 @@ def test_a_graph_of_many_inputs_replays():
     restride.vstack(inputs[::-1])
     graph.replay()
     assert_same(joined, torch.vstack(inputs))
+
+
+@pytest.mark.parametrize("count", [2, 4, 5, 8, 9, 70])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.complex128])
+def test_interleaving_takes_one_launch_that_writes_whole_lines(dtype, count):
+    arrange = itertools.cycle(LAYOUTS.values())
+    planes = [next(arrange)(rand(5, 7, dtype=dtype)) for _ in range(count)]
+    columns = [rand(9, dtype=dtype) if n % 2 else next(arrange)(rand(9, 3, dtype=dtype)) for n in range(count)]
+    for function, inputs in ((torch.dstack, planes), (torch.column_stack, columns)):
+        text = restride.explain(function, inputs)
+        assert text.count("\nstep ") == 1 and not text.startswith("cat: table")
+        check_move(function, inputs)
+
+
+@pytest.mark.parametrize("count", [3, 12])
+def test_narrow_channels_last_inputs_take_one_launch(count):
+    inputs = [rand(2, n % 3 + 2, 4, 5).contiguous(memory_format=torch.channels_last) for n in range(count)]
+    assert restride.explain(torch.cat, inputs, 1).count("\nstep ") == 1
+    check_move(torch.cat, inputs, 1)

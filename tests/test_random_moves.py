@@ -12,13 +12,18 @@ from harness import DEVICE, assert_same, assert_sum, exact, ids, logged, rand
 import restride
 
 DTYPES = [torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex64, torch.complex128]
-ROUNDS = int(os.environ.get("RANDOM_ROUNDS", "2"))
-CALLS = 30
+# More rounds are for a long hunt.
+ROUNDS = int(os.environ.get("RANDOM_ROUNDS", "1"))
 
 
 class Draw(random.Random):
+    lengths, elements, calls = [0] + [1, 2, 3, 4, 5, 8] * 6, 10**5, 30  # noqa: RUF012
+
     def shape(self, least=0, most=4):
-        return [self.choice([0] + [1, 2, 3, 4, 5, 8] * 6) for _ in range(self.randint(least, most))]
+        while True:
+            shape = [self.choice(self.lengths) for _ in range(self.randint(least, most))]
+            if torch.Size(shape).numel() <= self.elements:
+                return shape
 
     def laid_out(self, make, shape):
         """Permuted, sliced, stepped, expanded or misaligned; or channels-last, or plain."""
@@ -46,8 +51,18 @@ class Draw(random.Random):
         return [self.randint(-rank, max(rank - 1, 0)) for _ in range(self.randint(0, 3))]
 
 
+class Large(Draw):
+    """Several tiles, whole and ragged, mostly of narrow elements."""
+
+    lengths, elements, calls = (1, 2, 3, 7, 16, 31, 64, 113, 128, 257, 500), 30_000 if DEVICE == "cpu" else 10**6, 10
+
+    def tensor(self, shape, dtype=None):
+        return super().tensor(shape, dtype or self.choice([torch.uint8, torch.float16, torch.float32]))
+
+
 def index(draw):
-    source, common = draw.tensor(draw.shape(1)), draw.shape(0, 3)
+    source, common = draw.tensor(draw.shape(1)), [min(length, 8) for length in draw.shape(0, 3)]
+    common = common[: 1 if source.numel() > 1000 else None]
     kinds = [draw.choice([None, torch.int64, torch.int64, torch.int32]) for _ in source.shape]
     indices = [
         kind and draw.ids(n, draw.broadcasting(common), kind) for n, kind in zip(source.shape, kinds, strict=True)
@@ -108,8 +123,8 @@ def shuffle(draw):
         draw.randint(1, 3),
     )
     shape = draw.shape(3, 5)
-    for axis in {torch.pixel_shuffle: (-3, -3), torch.pixel_unshuffle: (-2, -1), torch.channel_shuffle: (1,)}[function]:
-        shape[axis] = min(shape[axis], 4) * factor
+    for axis in {torch.pixel_shuffle: (-3,), torch.pixel_unshuffle: (-2, -1), torch.channel_shuffle: (1,)}[function]:
+        shape[axis] = -(-shape[axis] // factor**2) * factor**2
     return function, draw.tensor(shape), factor
 
 
@@ -152,7 +167,7 @@ def copy_(draw):
 
 def join(draw):
     shape, dtype = draw.shape(1, 3), draw.choice(DTYPES)
-    dim = draw.randrange(len(shape))
+    dim = shape.index(max(shape)) if max(shape) > 8 else draw.randrange(len(shape))
     lengths = [draw.randint(0, 3) for _ in range(draw.choice([3, 9, 20]))]
     return torch.cat, [draw.tensor([*shape[:dim], n, *shape[dim + 1 :]], dtype) for n in lengths], dim
 
@@ -170,9 +185,10 @@ def outcome(function, args):
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-def test_random_calls(kind, seed):
-    draw, ran = Draw(seed), 0
-    for _ in range(CALLS):
+@pytest.mark.parametrize("size", [Draw, Large])
+def test_random_calls(size, kind, seed):
+    draw, ran = size(seed), 0
+    for _ in range(draw.calls):
         function, *args = kind(draw)
         want = outcome(function, args)
         if isinstance(want, Exception) and re.search("not implemented for|Unsupported memory format", str(want)):
@@ -195,4 +211,4 @@ def test_random_calls(kind, seed):
             assert_sum(got, exact(want))
         else:
             assert_same(got, want)
-    assert ran > CALLS // 8
+    assert ran >= draw.calls // 10

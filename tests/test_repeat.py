@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
-from harness import DTYPES, LAYOUTS, assert_same, check_move, rand, served
+import torch
+from harness import DEVICE, DTYPES, LAYOUTS, assert_same, check_move, ids, python, rand, served
 from torch import Tensor
 
 import restride
@@ -49,3 +52,34 @@ def test_the_direct_call_takes_repeats_as_torch_does():
             restride.repeat(source, repeats=[2, 3]),
         ):
             assert_same(got, source.repeat(2, 3))
+
+
+@pytest.mark.parametrize("dim", [None, 0, -1])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_repeat_interleave_by_a_number_or_a_tensor(layout, dim):
+    source = LAYOUTS[layout](rand(5, 6))
+    counts = ids(4, 30 if dim is None else source.shape[dim], dtype=torch.int32) + (dim == 0)
+    for repeats, size in ((3, None), (counts, None), (counts, int(counts.sum())), (counts[:1] + 1, None)):
+        want = source.repeat_interleave(repeats, dim, output_size=size)
+        check_move(partial(Tensor.repeat_interleave, output_size=size), source, repeats, dim)
+        with served():
+            assert_same(restride.repeat_interleave(source, repeats, dim, output_size=size), want)
+
+
+@pytest.mark.parametrize(
+    "counts", [[1], [0, 0, 5000, 0], [1023, 1, 1024, 1], [1] * 2049, [3, *[0] * 5000, 3], [0] * 3 + [2, 0] * 700]
+)
+def test_runs_that_span_tiles_and_tiles_that_span_runs(counts):
+    check_move(torch.repeat_interleave, torch.tensor(counts, device=DEVICE), schedule="runs")
+
+
+@pytest.mark.parametrize(("counts", "size"), [([2, 3], 4), ([2, 3], 6), ([-1, 3000, 1], 3000)])
+def test_a_negative_count_or_a_wrong_output_size_is_an_error(counts, size):
+    message = "a count is negative, or output_size is not their sum"
+    if DEVICE == "cpu":
+        with pytest.raises(RuntimeError, match=message):
+            restride.repeat_interleave(torch.tensor(counts), output_size=size)
+    else:
+        call = f"restride.repeat_interleave(torch.tensor({counts}).cuda(), output_size={size})"
+        done = python("-c", f"import torch, restride; {call}.cpu()")
+        assert done.returncode and message in done.stdout + done.stderr
