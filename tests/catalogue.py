@@ -120,6 +120,7 @@ CATALOGUE = {
         "transposing", "clone", lambda r, i: (r(70, 90, 3, dtype=U8).transpose(0, 1),), keyword=CONTIGUOUS
     ),
     "transposing_ragged": Entry("transposing", "clone", lambda r, i: (r(461, 233, dtype=U8).T,), keyword=CONTIGUOUS),
+    "transposing_pieced": Entry("transposing", "clone", lambda r, i: (r(3, 250, 65, dtype=U8).mT,), keyword=CONTIGUOUS),
     "unaligned": Entry("unaligned", "pad", lambda r, i: (r(11, 20, 43, dtype=BF16), (1, 2, -1, 2), "constant", 1.5)),
     "unaligned_rows": Entry("unaligned", "index_select", lambda r, i: (r(9, 123, dtype=U8), 0, i(9, 46))),
     "reversed_words": Entry("strided", "flip", lambda r, i: (r(9, 5, 200, dtype=U8), (0, 2))),
@@ -140,6 +141,9 @@ CATALOGUE = {
         "folded",
         "pad_backward",
         lambda r, i: (r(11, 23, 47, dtype=BF16), r(11, 21, 43, dtype=BF16), (3, 1, 1, 1), "reflection_pad2d"),
+    ),
+    "folded_transposing": Entry(
+        "folded", "pad_backward", lambda r, i: (r(2, 70, 40).mT, r(2, 40, 66), (3, 1), "reflection_pad1d")
     ),
     "packed": Entry(MASKED, "masked_select", lambda r, i: (r(50, 90).T, r(90, 50, dtype=BOOL)), SMALL_GROUPS),
     "packed_rows": Entry(MASKED, "masked_select", lambda r, i: (r(50, 3, 256), r(50, 1, 1, dtype=BOOL))),

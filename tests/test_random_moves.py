@@ -17,7 +17,7 @@ ROUNDS = int(os.environ.get("RANDOM_ROUNDS", "1"))
 
 
 class Draw(random.Random):
-    lengths, elements, calls = [0] + [1, 2, 3, 4, 5, 8] * 6, 10**5, 30  # noqa: RUF012
+    lengths, elements, calls = [0] + [1, 2, 3, 4, 5, 8] * 6, 10**5, 30
 
     def shape(self, least=0, most=4):
         while True:
@@ -191,7 +191,9 @@ def test_random_calls(size, kind, seed):
     for _ in range(draw.calls):
         function, *args = kind(draw)
         want = outcome(function, args)
-        if isinstance(want, Exception) and re.search("not implemented for|Unsupported memory format", str(want)):
+        if isinstance(want, Exception) and re.search(
+            "not implemented for|Unsupported memory format|view size is not", str(want)
+        ):
             continue
         with restride.use(min_bytes=0, include="copy_" if kind is copy_ else None), logged() as lines:
             got = outcome(function, args)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DTYPES, LAYOUTS, check_move, rand
+from harness import DEVICE, DTYPES, LAYOUTS, assert_same, check_move, rand, served
 
 import restride
 
@@ -25,7 +25,12 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_any_layout(name, layout):
     arrange = LAYOUTS.get(layout, lambda x: x.contiguous(memory_format=torch.channels_last))
-    check_move(CALLS[name], arrange(rand(2, 8, 6, 8)))
+    source = arrange(rand(2, 8, 6, 8))
+    if name == "channel_shuffle" and DEVICE != "cpu":  # where PyTorch takes only what it can view in three axes
+        with served():
+            assert_same(restride.channel_shuffle(source, 4), CALLS[name](source.contiguous()))
+    else:
+        check_move(CALLS[name], source)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -79,7 +79,7 @@ class _Explainer(private.TorchDispatchMode):
         least = sum(transfer.least_bytes() for transfer in lowering.transfers if 0 not in transfer.shape)
         self.lines += [
             f"{operator.name}: {plan.schedule}",
-            f"  back end     {backend.name}{_routing_note(operator, args, kwargs, backend, device)}",
+            f"  back end     {backend.name}{_routing_note(operator, overload, args, kwargs, backend, device)}",
             f"  bytes        {least:,} to move, {plan.scratch_bytes:,} of scratch",
         ]
         for number, step in enumerate(plan.steps, 1):
@@ -100,13 +100,15 @@ class _CircularPads(torch.overrides.TorchFunctionMode):
         return torch.zeros_like(padded, requires_grad=args[0].requires_grad and torch.is_grad_enabled())
 
 
-def _routing_note(operator: Operator, args: Any, kwargs: Any, backend: Backend, device: torch.device) -> str:
+def _routing_note(
+    operator: Operator, overload: str, args: Any, kwargs: Any, backend: Backend, device: torch.device
+) -> str:
     if detect.for_device(device) is None:
         return f" (planned only: no back end runs on {device.type} here)"
     routing = overrides.active() or Routing.default(backend)
     if operator.name not in routing.operators:
         return " (excluded: the drop-in leaves this call to PyTorch)"
-    reason = routing.refusal(operator, args, kwargs)
+    reason = routing.refusal(operator, overload, args, kwargs)
     return f" ({reason}: the drop-in leaves this call to PyTorch)" if reason else ""
 
 

@@ -59,7 +59,7 @@ def _override(operator: Operator, overload: str, routing: Routing) -> Kernel:
 
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not (reason := routing.refusal(operator, args, kwargs)):
+        if not (reason := routing.refusal(operator, overload, args, kwargs)):
             try:
                 arguments, out = engine_arguments(operator, overload, args, kwargs)
                 if operator.counted_size and operator.counted_size(args, arguments) < routing.min_bytes:
@@ -90,7 +90,7 @@ def _tracked(operator: Operator, overload: str, routing: Routing) -> Kernel:
 
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any) -> Tensor:
-        if not (reason := routing.refusal(operator, args, {})):
+        if not (reason := routing.refusal(operator, overload, args, {})):
             try:
                 ordinary = private.is_ordinary(args[0], key) and forward_ad.unpack_dual(args[0]).tangent is None
                 require(ordinary, "a transform or a mode is active")

@@ -22,9 +22,9 @@ class Routing(NamedTuple):
     def default(cls, backend: Backend, operators: frozenset[str] = BY_DEFAULT) -> "Routing":
         return cls(backend, operators, backend.min_bytes, backend.min_bytes_per_input)
 
-    def refusal(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def refusal(self, operator: Operator, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Why the call is better left to PyTorch, if it is."""
-        keyword = kwargs and kwargs.get("reduce", kwargs.get("output_size"))
+        keyword = overload if operator.translate else kwargs and kwargs.get("reduce", kwargs.get("output_size"))
         size = operator.size(*args, keyword) if keyword else operator.size(*args)
         # Looking at an input in Python takes as long as moving a good many bytes.
         if size < self.min_bytes or (type(args[0]) is list and size < self.min_bytes_per_input * len(args[0])):

@@ -15,7 +15,11 @@ class Addressing:
 
     def __init__(self, structure: Structure, full_tile: bool = False) -> None:
         self._full_tile = full_tile
-        self._crossed = dict(structure.options).get("crossed", False)
+        options = dict(structure.options)
+        self._crossed = options.get("crossed", False)
+        # Where Triton cannot see which side of a tile is contiguous, a helper lays the threads along it.
+        across = self._crossed or options.get("scattered")
+        self.load = "load_scattered" if across else "load_down" if options.get("pieced") else "tl.load"
         self._structure = structure
         self._tiling = structure.tiling
         self._views = dict(structure.views)

@@ -89,6 +89,13 @@ def load_scattered(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor = None
 
 
 @triton.jit
+def load_down(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor = None) -> tl.tensor:
+    """The same with neighbouring threads on neighbouring rows."""
+    tile, inside = tl.broadcast(pointers, mask)
+    return tl.trans(load_scattered(tl.trans(tile), tl.trans(inside), other))
+
+
+@triton.jit
 def convert(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """PyTorch's cast. bfloat16 goes by its bits, because the interpreter rounds it wrongly."""
     if values.dtype == tl.bfloat16:

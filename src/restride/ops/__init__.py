@@ -10,12 +10,14 @@ from restride.ops.operand import Lowering
 class Operator(NamedTuple):
     name: str
     lower: Callable[..., Lowering]  # takes `out`, then ATen's arguments with operands for tensors
-    size: Callable[..., float]  # takes ATen's arguments, and quickly says how many bytes the call is
+    size: Callable[..., float]  # quickly: the call's bytes, from ATen's arguments and, with `translate`, the overload
     overloads: tuple[str, ...]
     aliases: tuple[str, ...] = ()  # operators that PyTorch lowers to this one
     updates_first: bool = False  # `out` may be the first argument itself
     adapt: Callable[..., tuple[Any, ...]] | None = None  # turns ATen's tensors into those that `lower` can take
-    translate: Callable[..., tuple[Any, ...]] | None = None  # before that: takes the overload's name and arguments
+    translate: Callable[..., tuple[Any, ...]] | None = (
+        None  # before that: takes the overload's name, then its arguments
+    )
     refusal: Callable[..., str | None] | None = None  # why the drop-in leaves a call to PyTorch whatever its size
     counted_size: Callable[..., float] | None = None  # a second look: takes the arguments before and after `adapt`
     composites: tuple[str, ...] = ()  # overloads that PyTorch has no derivative for; see Note [Composites]

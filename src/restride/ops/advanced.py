@@ -9,7 +9,7 @@ from torch import Tensor
 
 from restride.ir.transfer import Transfer, dense_strides
 from restride.ops import masked
-from restride.ops.layouts import clone_strides, is_contiguous, iterator_strides, view_strides
+from restride.ops.layouts import clone_strides, expand_strides, is_contiguous, iterator_strides, view_strides
 from restride.ops.operand import Lowering, Operand, parts, require, result_of
 from restride.ops.walk import Walk, as_ids, selected_bytes
 
@@ -80,12 +80,10 @@ def _result_strides(source: Operand, walk: Walk) -> tuple[int, ...]:
     if 0 in shape and tuple(shape) == walk.shape:
         return iterator_strides(shape)
     laid = []
-    for tensor, strides, _ in walk.ids:
-        own = [strides[axis] for axis in indexed]
-        if tensor.rank and common[-1] == 1:
-            own[-1] = tensor.strides[-1]
-        own = list(own if tensor.dtype == torch.int64 else clone_strides(common, own))
-        laid.append(view_strides(shape, common, own))
+    for tensor, *_ in walk.ids:
+        expanded = expand_strides(tensor.shape, tensor.strides, common)
+        widened = expanded if tensor.dtype == torch.int64 else clone_strides(common, expanded)
+        laid.append(view_strides(shape, common, widened))
     if not source.on_cpu and len(set(laid)) > 1:
         dense = dense_strides([max(length, 1) for length in shape], range(len(shape)))
         laid = [own if is_contiguous(shape, own) else dense for own in laid]

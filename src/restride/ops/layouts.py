@@ -31,6 +31,16 @@ def iterator_strides(shape: Sequence[int], *operands: Sequence[int]) -> tuple[in
     return dense_strides([max(length, 1) for length in shape] if order == sorted(order) else shape, order)
 
 
+def expand_strides(old_shape: Sequence[int], old_strides: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    """After `expand`. A new axis of length 1 continues the axis after it."""
+    pairs, strides, next_stride = list(zip(old_shape, old_strides, strict=True)), [], 0
+    for length in reversed(shape):
+        old_length, stride = pairs.pop() if pairs else (1, next_stride)
+        strides.append(stride * (old_length == length))
+        next_stride = strides[-1] * length
+    return tuple(reversed(strides))
+
+
 def view_strides(shape: Sequence[int], old_shape: Sequence[int], old_strides: Sequence[int]) -> tuple[int, ...]:
     """After a reshape that only adds axes of length 1. Those continue the axis after them."""
     if 0 in shape:

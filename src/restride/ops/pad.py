@@ -19,6 +19,7 @@ from restride.ops.walk import Walk
 
 MODES = {"reflection": "reflect", "replication": "replicate", "constant": "constant", "": "circular"}
 MAX_FOLDED_TERMS = 27  # every element is tested for each; 27 is the most that mirroring on three axes can need
+MAX_QUICK_TERMS = 16  # past this, PyTorch's atomics are as fast
 
 Pads = list[tuple[int, int]]  # before and after each axis
 
@@ -43,7 +44,7 @@ def pad(out: Operand | None, source: Operand, amounts: Sequence[int], mode: Edge
     return Lowering(result, _filled(transfer, scalars.element(value, source.dtype, as_bits=True)))
 
 
-def pad_bytes(source: Tensor, amounts: Sequence[int], value: complex = 0) -> int:
+def pad_bytes(source: Tensor, amounts: Sequence[int], *others: object) -> int:
     size = source.nbytes
     for length, before, after in zip(source.shape[::-1], amounts[::2], amounts[1::2], strict=False):
         size = size // (length or 1) * (length + before + after)
@@ -75,12 +76,9 @@ def pad_backward_arguments(
     grad: Tensor, source: Tensor, amounts: Sequence[int], mode: Edge, *_: object
 ) -> tuple[Any, ...]:
     """Wide replicated borders bring their edges too many terms to fold. They are summed through an index."""
-    axes = list(zip(source.shape[::-1], grad.shape[::-1], amounts[::2], strict=False))
-    if (
-        mode != "replicate"
-        or prod(Window(mode, start, padded).copies(n) for n, padded, start in axes) <= MAX_FOLDED_TERMS
-    ):
+    if mode != "replicate" or _replicas(grad, source, amounts) <= MAX_FOLDED_TERMS:
         return grad, source, amounts, mode
+    axes = zip(source.shape[::-1], grad.shape[::-1], amounts[::2], strict=False)
     ids = [
         torch.arange(-start, padded - start, device=grad.device).clamp_(0, length - 1).view(-1, *(1,) * inner)
         for inner, (length, padded, start) in enumerate(axes)
@@ -88,12 +86,19 @@ def pad_backward_arguments(
     return grad, source, amounts, mode, ids[::-1]
 
 
-def pad_backward_bytes(grad: Tensor, source: Tensor, amounts: Sequence[int]) -> float:
-    return weight(0, grad.nbytes, grad.dtype, "sum")
+def pad_backward_bytes(grad: Tensor, source: Tensor, amounts: Sequence[int], overload: str) -> float:
+    wide = overload.startswith("replication") and _replicas(grad, source, amounts) > MAX_QUICK_TERMS
+    return weight(0, 0 if wide else grad.nbytes, grad.dtype, "sum")
 
 
 def pad_backward_overload(overload: str, grad: Tensor, source: Tensor, amounts: Sequence[int]) -> tuple[Any, ...]:
     return grad, source, amounts, _mode(overload, amounts)
+
+
+def _replicas(grad: Tensor, source: Tensor, amounts: Sequence[int]) -> int:
+    """The most copies that replicating makes of one element."""
+    axes = zip(source.shape[::-1], grad.shape[::-1], amounts[::2], strict=False)
+    return prod(Window("replicate", start, padded).copies(length) for length, padded, start in axes)
 
 
 def _mode(overload: str, amounts: Sequence[int]) -> str:

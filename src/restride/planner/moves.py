@@ -33,17 +33,23 @@ def plan_move(plan: Plan, transfer: Transfer) -> None:
     if transfer.sources and transfer.source.slot == ZEROS:
         transfer = replace(transfer, sources=(), scalar=0)
     transfer = simplify(transfer)
-    for schedule in (_staged, _slabs, _rows, _repeated, transposing, _unaligned):
-        if launch := schedule(transfer, plan.backend):
-            break
-    else:
-        scalars = plan.backend.gathers if transfer.index_varies(-1) else None
-        launch = Launch("strided", "move", *flat(transfer, plan.backend, scalars))
+    schedules = (_staged, _slabs, _rows, _repeated)
+    launch = next(filter(None, (schedule(transfer, plan.backend) for schedule in schedules)), None)
+    launch = launch or any_move(transfer, plan.backend)
     # An output that the cache cannot hold anyway should not push out the table that is still being read.
     streamed = transfer.indices and prod(transfer.shape) * transfer.target.dtype.size > 2 * plan.backend.cache_bytes
     if streamed and launch.template == "move":
         launch = replace(launch, options={**launch.options, "store_policy": "evict_first"})
     plan.steps.append(launch)
+
+
+def any_move(transfer: Transfer, backend: Backend) -> Launch:
+    """The schedules that only choose a tile, of which one suits every move."""
+    if launch := transposing(transfer, backend):
+        return launch
+    if transfer.sources and (tiling := crossed(transfer, backend)):
+        return Launch("unaligned", "move", transfer, tiling, options={"crossed": True})
+    return Launch("strided", "move", *flat(transfer, backend, backend.gathers if transfer.index_varies(-1) else None))
 
 
 def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
@@ -127,9 +133,3 @@ def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:
         return None
     height = min(power_above(transfer.shape[copies]), COPIES_PER_LOAD)
     return Launch("repeated", "move", transfer, Tiling((copies,), (last,), height, width, rule.warps, slabs=True))
-
-
-def _unaligned(transfer: Transfer, backend: Backend) -> Launch | None:
-    """Narrow elements, one at a time: working out each one's address would take longer than moving it."""
-    tiling = crossed(transfer, backend) if transfer.sources else None
-    return tiling and Launch("unaligned", "move", transfer, tiling, options={"crossed": True})

@@ -31,9 +31,10 @@ def flat_scalars(transfer: Transfer, backend: Backend, tile: Tile | None = None)
 
 
 def crossed(transfer: Transfer, backend: Backend) -> Tiling | None:
-    """Where no vectors fit: each thread takes several rows by several columns, and works out each of them once.
+    """For narrow elements that fit no vectors, where working out each address would take longer than the move.
 
-    The columns are as many axes as leave enough rows, since a long side wastes no lanes.
+    A thread takes several rows by several columns, and works out each of those once. The columns are as many axes
+    as leave enough rows, since a long side wastes no lanes.
     """
     if lanes(transfer) > 1 or transfer.target.dtype.size > backend.max_unaligned_bytes or transfer.spans:
         return None
@@ -45,23 +46,13 @@ def crossed(transfer: Transfer, backend: Backend) -> Tiling | None:
         height = threads(backend, rule) * rule.depth // width
         filled = min(fill(transfer.count(rows), height), fill(transfer.count(columns), width))
         if filled >= LEAST_FILL and width >= backend.warp_size:
-            return flush(transfer, Tiling(rows, columns, height, width, max(width // per_warp, 1)), rows_always=True)
+            # Moving a few elements twice is cheaper than a mask for each, unless the columns end with a vector.
+            ragged = transfer.count(columns) * transfer.target.dtype.size % VECTOR_BYTES
+            flush = ("row",) * (transfer.count(rows) >= height) + ("column",) * bool(
+                ragged and transfer.count(columns) > width
+            )
+            return Tiling(rows, columns, height, width, max(width // per_warp, 1), flush=flush)
     return None
-
-
-def flush(transfer: Transfer, tiling: Tiling, rows_always: bool = False) -> Tiling:
-    """Moving a few narrow elements twice is cheaper than a mask for each. Vectors share theirs, so they keep it."""
-    per_vector = VECTOR_BYTES // transfer.target.dtype.size
-    sides = {
-        "row": (transfer.count(tiling.rows), tiling.height),
-        "column": (transfer.count(tiling.columns), tiling.width),
-    }
-    ragged = (
-        side
-        for side, (count, size) in sides.items()
-        if count >= size and (count % per_vector or (rows_always and side == "row"))
-    )
-    return tiling._replace(flush=tuple(ragged))
 
 
 def fill(length: int, width: int) -> float:

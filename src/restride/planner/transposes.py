@@ -8,36 +8,49 @@ from restride.backends.profile import Backend
 from restride.ir.arithmetic import power_above, power_below
 from restride.ir.transfer import VECTOR_BYTES, Transfer
 from restride.planner.plan import Launch, Tiling
-from restride.planner.tiles import covering_width, flush, threads
+from restride.planner.tiles import LEAST_FILL, covering_width, fill, threads
 
 MIN_LOOKUP_COLUMNS = 8  # with an index or a join, a shorter last axis reads well enough in the flat order
 MIN_PLANE = 1024  # elements; the flat order keeps a smaller plane within one program anyway
-LEAST_FILL = 0.7  # idle lanes cost less here than short lines do
+LEAST_LINE_FILL = 0.7  # idle lanes cost less here than short lines do
+BYTES_PER_THREAD = 64  # with fewer, half the warps do better
 
 
 def transposing(transfer: Transfer, backend: Backend) -> Launch | None:
     order = _source_order(transfer, backend)
     if not order:
         return None
-    rule = backend.transposing
+    rule, size = backend.transposing, transfer.target.dtype.size
     elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(transfer.source.dtype.size, 2)
     side = power_below(isqrt(elements))
     rows, columns = _sides(transfer, order, elements, side)
     down, across = transfer.count(rows), transfer.count(columns)
     if down * across < MIN_PLANE or (transfer.axis is not None and across < MIN_LOOKUP_COLUMNS):
         return None
-    if min(down, across) <= side // 4:  # a sliver of a tile takes more registers for each element
+    # Without vectors, each element holds its address in registers too.
+    ragged_rows, ragged_columns = (count * size % VECTOR_BYTES for count in (down, across))
+    scalars = ragged_rows or ragged_columns or transfer.windows or transfer.source.strides[-1] == 1
+    if scalars or min(down, across) <= side // 4:
         elements //= 2
     # Where lines of the target start within a sector, longer ones share fewer sectors with other programs.
-    if transfer.target.strides[rows[-1]] * transfer.target.dtype.size % backend.sector_bytes:
-        side //= 2
-    least = backend.warp_size * 2
-    width = covering_width(across, least, elements // min(side, power_above(down)), LEAST_FILL)
-    height = covering_width(down, least, elements // width, LEAST_FILL)
-    warps = rule.warps if 2 * height * width >= elements else max(rule.warps // 2, 1)
-    tiling = Tiling(rows, columns, height, width, warps)
-    narrow = transfer.target.dtype.size <= backend.max_unaligned_bytes and not transfer.spans  # which promise alignment
-    return Launch("transposing", "move", transfer, flush(transfer, tiling) if narrow else tiling)
+    straddles = transfer.target.strides[rows[-1]] * size % backend.sector_bytes and ragged_columns
+    height = side // (min(2 * size, 4) if straddles else 1)
+    width = covering_width(across, 2 * backend.warp_size, elements // min(height, power_above(down)), LEAST_LINE_FILL)
+    height = covering_width(down, backend.warp_size, elements // width, LEAST_LINE_FILL)
+
+    # Narrow elements leave no time for idle lanes, so rows that would leave many run on into the next plane.
+    outer = [axis for axis in range(transfer.rank) if axis not in (*rows, *columns)]
+    idles = ragged_rows and down > backend.warp_size and fill(down, height) < LEAST_FILL
+    pieced = bool(idles and outer and transfer.axis is None and size <= backend.max_unaligned_bytes)
+    if pieced:
+        rows = (outer[-1], *rows)
+        height = min(power_above(transfer.count(rows)), elements // width)
+    warps = (
+        rule.warps if height * width * size >= threads(backend, rule) * BYTES_PER_THREAD else max(rule.warps // 2, 1)
+    )
+    return Launch(
+        "transposing", "move", transfer, Tiling(rows, columns, height, width, warps), options={"pieced": pieced}
+    )
 
 
 def _sides(transfer: Transfer, order: list[int], elements: int, side: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
