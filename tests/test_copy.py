@@ -63,8 +63,9 @@ def test_lazy_tensors_are_made_real(include):
         for function, want in [(function, function(lazy)) for function in calls]:
             with restride.use(min_bytes=0, include=include):
                 assert_same(function(lazy), want)
+    source = rand(6, 4, dtype=torch.complex64)
     with restride.use(min_bytes=0, include=include):
-        assert torch.equal(conjugate.T.copy_(want := rand(6, 4, dtype=torch.complex64)), want)
+        assert torch.equal(conjugate.T.copy_(source), source)
 
 
 def test_copy_is_served_only_when_named():

@@ -131,3 +131,21 @@ def test_more_than_2_to_the_31_elements_in_one_walk():
     assert selected.numel() > 2**31
     assert torch.equal(selected, repeated)
     assert torch.equal(selected.view(-1, 3, 65537), source.expand(10923, 3, 65537))
+
+
+@pytest.mark.gpu
+def test_windows_tiles_and_masks_past_2_to_the_31():
+    source = torch.randint(256, (32771, 65537), dtype=torch.uint8, device=DEVICE)
+    mask = source == 7
+    calls = [
+        lambda: source.T.contiguous(),
+        lambda: source.flip(0, 1),
+        lambda: source.view(-1).roll(2**31 + 5),
+        lambda: torch.nn.functional.pad(source, (1, -2, 0, 3), value=9),
+        lambda: source[mask],
+    ]
+    for function in calls:
+        want = function()
+        with restride.use(), served():
+            assert torch.equal(function(), want)
+    assert torch.equal(restride.masked_scatter(source, ~mask, restride.masked_select(source, ~mask)), source)

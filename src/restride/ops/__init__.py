@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 from restride.ops import advanced, copy, join, masked, pad, put, reorder, repeat, scatter, select, slices
 from restride.ops.operand import Lowering
 
+Arguments = tuple[Any, ...]
+
 
 class Operator(NamedTuple):
     name: str
-    lower: Callable[..., Lowering]  # takes `out`, then ATen's arguments with operands for tensors
-    size: Callable[..., float]  # quickly: the call's bytes, from ATen's arguments and, with `translate`, the overload
+    lower: Callable[..., Lowering]  # takes `out`, then the arguments with operands for tensors
+    size: Callable[..., float]  # takes ATen's arguments, and quickly says how many bytes the call is
     overloads: tuple[str, ...]
     aliases: tuple[str, ...] = ()  # operators that PyTorch lowers to this one
     updates_first: bool = False  # `out` may be the first argument itself
-    adapt: Callable[..., tuple[Any, ...]] | None = None  # turns ATen's tensors into those that `lower` can take
-    translate: Callable[..., tuple[Any, ...]] | None = (
-        None  # before that: takes the overload's name, then its arguments
-    )
-    refusal: Callable[..., str | None] | None = None  # why the drop-in leaves a call to PyTorch whatever its size
+    adapt: Callable[..., Arguments] | None = None  # turns ATen's tensors into those that `lower` can take
+
+    # For the drop-in alone.
+    translate: Callable[..., Arguments] | None = None  # if the overload's name is an argument; `size` gets it too
+    refusal: Callable[..., str | None] | None = None  # why a call stays PyTorch's whatever its size
     counted_size: Callable[..., float] | None = None  # a second look: takes the arguments before and after `adapt`
     composites: tuple[str, ...] = ()  # overloads that PyTorch has no derivative for; see Note [Composites]
     opt_in: bool = False  # served only if it is asked for by name
@@ -31,7 +33,7 @@ def _updating(
     *others: str,
     forms: tuple[str, ...] = ("",),
     aliases: tuple[str, ...] = (),
-    adapt: Callable[..., tuple[Any, ...]] | None = None,
+    adapt: Callable[..., Arguments] | None = None,
 ) -> Operator:
     """An operator with a functional and an in-place overload for each of its forms, and these others."""
     overloads = (*(name + ending + form for ending in ("", "_") for form in forms), *others)

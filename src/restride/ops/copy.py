@@ -1,10 +1,12 @@
 """Copies between layouts: clone, which contiguous and reshape arrive as, and copy_."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from restride.errors import Unsupported
-from restride.ir.transfer import Transfer
+from restride.ir.transfer import Transfer, Window
 from restride.ops.layouts import channels_last_order, is_dense
 from restride.ops.operand import Lowering, Operand, expanded_strides, parts, require, result_like, result_of
 from restride.ops.scalars import CONVERTIBLE
@@ -15,10 +17,10 @@ PLAIN = "a plain copy"
 
 def clone(out: Operand | None, source: Operand, memory_format: torch.memory_format | None = None) -> Lowering:
     if memory_format in (None, torch.preserve_format):
-        return copied(result_like(out, source), source)
+        return _copied(result_like(out, source), source)
     require(FORMAT_RANKS.get(memory_format, source.rank) == source.rank, "the memory format is for another rank")
     order = channels_last_order(source.rank) if memory_format in FORMAT_RANKS else None
-    return copied(result_of(out, source.shape, source.dtype, order), source)
+    return _copied(result_of(out, source.shape, source.dtype, order), source)
 
 
 def clone_refusal(source: Tensor, memory_format: torch.memory_format | None = None) -> str | None:
@@ -36,7 +38,7 @@ def copy(out: Operand | None, target: Operand, source: Operand, non_blocking: bo
     )
     if len(dtypes) > 1 and not converts:
         raise Unsupported("the cast is to another kind of number")
-    return copied(result_of(out, target.shape, target.dtype), source)
+    return _copied(result_of(out, target.shape, target.dtype), source)
 
 
 def copy_refusal(target: Tensor, source: Tensor, non_blocking: bool = False) -> str | None:
@@ -52,6 +54,11 @@ def first_bytes(tensor: Tensor, *others: object) -> int:
     return tensor.nbytes
 
 
-def copied(result: Operand, source: Operand) -> Lowering:
-    read = source.view(expanded_strides(source, result.shape))
-    return Lowering(result, [Transfer((*result.shape, parts(result.dtype)), result.view(), (read,))])
+def through(windows: Sequence[Window | None], result: Operand, source: Operand) -> Transfer:
+    """A copy that sees the source through these windows, if any."""
+    shape = (*result.shape, parts(result.dtype))
+    return Transfer(shape, result.view(), (source.view(),), windows=(*windows, None) if any(windows) else ())
+
+
+def _copied(result: Operand, source: Operand) -> Lowering:
+    return Lowering(result, [through((), result, source._replace(strides=expanded_strides(source, result.shape)))])

@@ -11,9 +11,9 @@ from torch import Tensor
 from restride.ir.reduction import SUM
 from restride.ir.transfer import ZEROS, Edge, Transfer, Window
 from restride.ops import scalars
+from restride.ops.copy import through
 from restride.ops.layouts import suggested_order
 from restride.ops.operand import Lowering, Operand, parts, require, result_like, result_of
-from restride.ops.reorder import through
 from restride.ops.update import lower_update, weight
 from restride.ops.walk import Walk
 
@@ -136,14 +136,9 @@ def _filled(transfer: Transfer, halves: Sequence[float]) -> list[Transfer]:
     """The two halves of a complex number move apart if their fills differ."""
     if len(set(halves)) == 1:
         return [replace(transfer, scalar=halves[0])]
-    shape = (*transfer.shape[:-1], 1)
+    half, views = replace(transfer, shape=(*transfer.shape[:-1], 1)), (transfer.target, *transfer.sources)
+    moved = ([view.advanced(n) for view in views] for n in range(2))
     return [
-        replace(
-            transfer,
-            shape=shape,
-            target=transfer.target.advanced(n),
-            sources=tuple(view.advanced(n) for view in transfer.sources),
-            scalar=bits,
-        )
-        for n, bits in enumerate(halves)
+        replace(half, target=own[0], sources=tuple(own[1:]), scalar=bits)
+        for own, bits in zip(moved, halves, strict=True)
     ]

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from restride.ir.transfer import Transfer, View, Window, dense_strides
+from restride.ops.copy import through
 from restride.ops.layouts import channels_last_order, looks_channels_last, suggested_order
 from restride.ops.operand import Lowering, Operand, parts, require, result_like, result_of, wrap_axis
 
@@ -25,7 +26,8 @@ def roll(out: Operand | None, source: Operand, shifts: Sequence[int], dims: Sequ
     if not source.numel:
         return Lowering(result_like(out, source) if source.on_cpu and dims else result)
     if not dims:
-        flat = source._replace(shape=(source.numel,), strides=(_flat_stride(source),))
+        step = min((stride for stride, n in zip(source.strides, source.shape, strict=True) if n > 1), default=1)
+        flat = source._replace(shape=(source.numel,), strides=(step,))
         return Lowering(result, roll(result._replace(shape=flat.shape, strides=(1,)), flat, shifts, (0,)).transfers)
     totals = [0] * source.rank
     for shift, dim in zip(shifts, dims, strict=True):
@@ -47,7 +49,8 @@ def pixel_shuffle(out: Operand | None, source: Operand, factor: int) -> Lowering
     require(source.rank >= 3 and factor > 0 and source.shape[-3] % factor**2 == 0, "the shape does not suit the factor")
     *batch, channels, height, width = source.shape
     result = _shuffled(out, source, (*batch, channels // factor**2, height * factor, width * factor))
-    return Lowering(result, [Transfer(*_blocks(result, source, factor))])
+    shape, image, planes = _blocks(result, source, factor)
+    return Lowering(result, [Transfer(shape, image, (planes,))])
 
 
 def pixel_unshuffle(out: Operand | None, source: Operand, factor: int) -> Lowering:
@@ -56,7 +59,7 @@ def pixel_unshuffle(out: Operand | None, source: Operand, factor: int) -> Loweri
     require(height % factor == width % factor == 0, "the shape does not suit the factor")
     require(source.numel or not source.on_cpu, "PyTorch returns an empty tensor in its own shape")
     result = _shuffled(out, source, (*batch, channels * factor**2, height // factor, width // factor))
-    shape, image, (planes,) = _blocks(source, result, factor)
+    shape, image, planes = _blocks(source, result, factor)
     return Lowering(result, [Transfer(shape, planes, (image,))])
 
 
@@ -64,27 +67,11 @@ def channel_shuffle(out: Operand | None, source: Operand, groups: int) -> Loweri
     require(source.rank > 2 and groups > 0 and source.shape[1] % groups == 0, "the shape does not suit the groups")
     require(source.numel, "PyTorch returns an empty tensor itself")
     result, size = _shuffled(out, source, source.shape), source.shape[1] // groups
-    (batch, _, *others), (own_batch, own, *owns), (read_batch, read, *reads) = (
-        source.shape,
-        result.strides,
-        source.strides,
-    )
-    target, view = (
-        result.view((own_batch, own * groups, own, *owns)),
-        source.view((read_batch, read, read * size, *reads)),
-    )
-    return Lowering(result, [Transfer((batch, size, groups, *others, parts(source.dtype)), target, (view,))])
-
-
-def through(windows: Sequence[Window | None], result: Operand, source: Operand) -> Transfer:
-    shape = (*result.shape, parts(source.dtype))
-    return Transfer(shape, result.view(), (source.view(),), windows=(*windows, None) if any(windows) else ())
-
-
-def _flat_stride(source: Operand) -> int:
-    return next(
-        (stride for stride, length in zip(source.strides[::-1], source.shape[::-1], strict=True) if length > 1), 1
-    )
+    written, read = result.strides, source.strides
+    target = result.view((written[0], written[1] * groups, *written[1:]))
+    view = source.view((*read[:2], read[1] * size, *read[2:]))
+    shape = (source.shape[0], size, groups, *source.shape[2:], parts(source.dtype))
+    return Lowering(result, [Transfer(shape, target, (view,))])
 
 
 def _rolls_channels_last(source: Operand, shifts: Sequence[int], dims: Sequence[int]) -> bool:
@@ -104,10 +91,10 @@ def _shuffled(out: Operand | None, source: Operand, shape: Sequence[int]) -> Ope
     return result_of(out, shape, source.dtype, suggested_order(source.shape, source.strides) if source.on_cpu else None)
 
 
-def _blocks(image: Operand, planes: Operand, factor: int) -> tuple[tuple[int, ...], View, tuple[View]]:
+def _blocks(image: Operand, planes: Operand, factor: int) -> tuple[tuple[int, ...], View, View]:
     """A walk over the pixels of `image` in square blocks, each of which is spread over the channels of `planes`."""
     *batch, channels, _, _ = image.shape
     (*image_batch, colour, down, across), (*planes_batch, plane, row, column) = image.strides, planes.strides
     shape = (*batch, channels, planes.shape[-2], factor, planes.shape[-1], factor, parts(image.dtype))
     whole = image.view((*image_batch, colour, down * factor, down, across * factor, across))
-    return shape, whole, (planes.view((*planes_batch, plane * factor**2, row, plane * factor, column, plane)),)
+    return shape, whole, planes.view((*planes_batch, plane * factor**2, row, plane * factor, column, plane))

@@ -37,7 +37,7 @@ def _interleaved(transfer: Transfer, backend: Backend) -> Launch | None:
     """Too many sources for one launch's arguments, and so narrow that they share the target's lines."""
     assert transfer.axis is not None
     count, length = len(transfer.sources), transfer.shape[transfer.axis]
-    # Choosing among its arguments costs a kernel as much per element, however small that is.
+    # Choosing among arguments costs the same for any element, so a stack of small ones affords half as many.
     stacked = length == count and transfer.target.dtype.size * transfer.target.strides[transfer.axis] < 4
     if count <= backend.max_pointer_inputs // (1 + stacked) or not _share_lines(transfer, length / count, backend):
         return None

@@ -42,15 +42,13 @@ def crossed(transfer: Transfer, backend: Backend) -> Tiling | None:
     indexed = [axis for axis in range(transfer.rank) if transfer.index_varies(axis) or axis == transfer.axis]
     for split in range(max(indexed, default=0) + 1, transfer.rank):
         rows, columns = tuple(range(split)), tuple(range(split, transfer.rank))
-        width = covering_width(transfer.count(columns), 2 * backend.warp_size, rule.warps * per_warp)
+        down, across = transfer.count(rows), transfer.count(columns)
+        width = covering_width(across, 2 * backend.warp_size, rule.warps * per_warp)
         height = threads(backend, rule) * rule.depth // width
-        filled = min(fill(transfer.count(rows), height), fill(transfer.count(columns), width))
-        if filled >= LEAST_FILL and width >= backend.warp_size:
+        if min(fill(down, height), fill(across, width)) >= LEAST_FILL and width >= backend.warp_size:
             # Moving a few elements twice is cheaper than a mask for each, unless the columns end with a vector.
-            ragged = transfer.count(columns) * transfer.target.dtype.size % VECTOR_BYTES
-            flush = ("row",) * (transfer.count(rows) >= height) + ("column",) * bool(
-                ragged and transfer.count(columns) > width
-            )
+            ragged = across > width and across * transfer.target.dtype.size % VECTOR_BYTES != 0
+            flush = ("row",) * (down >= height) + ("column",) * ragged
             return Tiling(rows, columns, height, width, max(width // per_warp, 1), flush=flush)
     return None
 
