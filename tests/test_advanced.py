@@ -38,7 +38,7 @@ def test_every_dtype(dtype):
     check_move(torch.take, source, signed(60, 3, 9))
 
 
-@pytest.mark.parametrize(("layout", "index_layout"), itertools.product(LAYOUTS, ["transposed", "expanded"]))
+@pytest.mark.parametrize(("layout", "index_layout"), [*itertools.product(LAYOUTS, ["transposed", "expanded"])])
 def test_take_counts_in_row_major_order(layout, index_layout):
     check_move(torch.take, LAYOUTS[layout](rand(3, 4, 5)), LAYOUTS[index_layout](signed(60, 6, 7)))
 
