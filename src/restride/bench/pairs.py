@@ -38,6 +38,7 @@ def roll(x: Tensor) -> Case:
 # The lengths after the first, which makes up the bytes; and the case, given its input.
 CALLS: dict[str, tuple[tuple[int, ...], Callable[[Tensor], Case]]] = {
     "transpose": ((8192,), partial(on, lambda x: x.T.contiguous())),
+    "short_transpose": ((208, 400), partial(on, lambda x: x.mT.contiguous())),
     "channels_last": ((64, 56, 56), partial(on, channels_last)),
     "heads": ((256, 16, 64), partial(on, lambda x: x.transpose(1, 2).contiguous())),
     "crop": ((512, 512), partial(on, lambda x: x[:, 16:-16, 16:-16].contiguous())),

@@ -22,40 +22,49 @@ def transposing(transfer: Transfer, backend: Backend) -> Launch | None:
         return None
     rule, size = backend.transposing, transfer.target.dtype.size
     elements = threads(backend, rule) * rule.depth * VECTOR_BYTES // max(transfer.source.dtype.size, 2)
-    side = power_below(isqrt(elements))
-    rows, columns = _sides(transfer, order, elements, side)
+    rows, columns = _sides(transfer, order, elements)
     down, across = transfer.count(rows), transfer.count(columns)
     if down * across < MIN_PLANE or (transfer.axis is not None and across < MIN_LOOKUP_COLUMNS):
         return None
-    # Without vectors, each element holds its address in registers too.
-    ragged_rows, ragged_columns = (count * size % VECTOR_BYTES for count in (down, across))
-    scalars = ragged_rows or ragged_columns or transfer.windows or transfer.source.strides[-1] == 1
-    if scalars or min(down, across) <= side // 4:
-        elements //= 2
-    # Where lines of the target start within a sector, longer ones share fewer sectors with other programs.
-    straddles = transfer.target.strides[rows[-1]] * size % backend.sector_bytes and ragged_columns
-    height = side // (min(2 * size, 4) if straddles else 1)
-    width = covering_width(across, 2 * backend.warp_size, elements // min(height, power_above(down)), LEAST_LINE_FILL)
-    height = covering_width(down, backend.warp_size, elements // width, LEAST_LINE_FILL)
-
+    tiling = _tiling(transfer, backend, rows, columns, elements)
     # Narrow elements leave no time for idle lanes, so rows that would leave many run on into the next plane.
-    outer = [axis for axis in range(transfer.rank) if axis not in (*rows, *columns)]
-    idles = ragged_rows and down > backend.warp_size and fill(down, height) < LEAST_FILL
+    outer = tiling.outer(transfer.rank)
+    idles = down * size % VECTOR_BYTES and down > backend.warp_size and fill(down, tiling.height) < LEAST_FILL
     pieced = bool(idles and outer and transfer.axis is None and size <= backend.max_unaligned_bytes)
     if pieced:
-        rows = (outer[-1], *rows)
-        height = min(power_above(transfer.count(rows)), elements // width)
-    warps = (
-        rule.warps if height * width * size >= threads(backend, rule) * BYTES_PER_THREAD else max(rule.warps // 2, 1)
-    )
-    return Launch(
-        "transposing", "move", transfer, Tiling(rows, columns, height, width, warps), options={"pieced": pieced}
-    )
+        tiling = _tiling(transfer, backend, (outer[-1], *rows), columns, elements, pieced=True)
+    return Launch("transposing", "move", transfer, tiling, options={"pieced": pieced})
 
 
-def _sides(transfer: Transfer, order: list[int], elements: int, side: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _tiling(
+    transfer: Transfer,
+    backend: Backend,
+    rows: tuple[int, ...],
+    columns: tuple[int, ...],
+    elements: int,
+    pieced: bool = False,
+) -> Tiling:
+    """A square of so many elements, where both sides are long and travel in vectors."""
+    rule, size, side = backend.transposing, transfer.target.dtype.size, power_below(isqrt(elements))
+    down, across = transfer.count(rows), transfer.count(columns)
+    ragged_rows, ragged_columns = pieced or down * size % VECTOR_BYTES, across * size % VECTOR_BYTES
+    scalars = ragged_rows or ragged_columns or transfer.windows or transfer.source.strides[-1] == 1
+    if scalars or min(down, across) <= side // 4:  # each element then holds its address in registers too
+        elements //= 2
+    # Where lines of the target start within a sector, longer ones share fewer sectors with other programs.
+    # That is worth idle lanes, except to bytes that come and go singly, which are short of instructions.
+    straddles = ragged_columns and transfer.target.strides[rows[-1]] * size % backend.sector_bytes
+    stretched = straddles and not (size == 1 and ragged_rows)
+    widest = elements // min(side // (4 if stretched else 2 if straddles else 1), power_above(down))
+    width = covering_width(across, widest if stretched else 2 * backend.warp_size, widest, LEAST_LINE_FILL)
+    height = covering_width(down, backend.warp_size, elements // width, LEAST_LINE_FILL)
+    ample = stretched or height * width * size >= threads(backend, rule) * BYTES_PER_THREAD
+    return Tiling(rows, columns, height, width, rule.warps if ample else max(rule.warps // 2, 1))
+
+
+def _sides(transfer: Transfer, order: list[int], elements: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The axes along which the source is contiguous, and the target. If one side is short, the other is longer."""
-    last = transfer.rank - 1
+    last, side = transfer.rank - 1, power_below(isqrt(elements))
     columns = _enough(transfer, range(last, order[0], -1), side)
     free = takewhile(lambda axis: axis not in columns, order)
     rows = _enough(transfer, free, elements // min(transfer.count(columns), elements // side))
