@@ -91,9 +91,17 @@ def test_a_calls_size_is_that_of_its_broadcast_indices():
 
 
 def test_a_mask_that_turns_out_to_choose_little_goes_back_with_its_ids():
-    source, mask = rand(64, 64), torch.arange(64, device=DEVICE) < 2
-    with restride.use(min_bytes=1024), logged() as lines, torch.profiler.profile() as profiler:
+    source, mask = rand(64, 63), torch.arange(64, device=DEVICE) < 2
+    with restride.use(min_bytes=1000), logged() as lines, torch.profiler.profile() as profiler:
         few, many = source[mask], source[mask | True]
-    assert lines == ["index: pytorch (below min_bytes)", "index: rows"]
+    assert lines == ["index: pytorch (below min_bytes)", "index: strided"]
     assert sum(event.name == "aten::nonzero" for event in profiler.events()) == 2
     assert_same(few, source[:2]), assert_same(many, source)
+
+
+def test_aligned_rows_under_a_list_of_booleans_are_served_only_on_request():
+    source, mask = rand(64, 64), ids(2, 64) >= 0
+    for min_bytes, line in ((1, "index: pytorch (below min_bytes)"), (0, "index: rows")):
+        with restride.use(min_bytes=min_bytes), logged() as lines:
+            assert_same(source[mask], source)
+        assert lines == [line]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.ir.transfer import Transfer, dense_strides
+from restride.ir.transfer import VECTOR_BYTES, Transfer, dense_strides
 from restride.ops import masked
 from restride.ops.layouts import clone_strides, expand_strides, is_contiguous, iterator_strides, view_strides
 from restride.ops.operand import Lowering, Operand, parts, require, result_of
@@ -37,7 +37,12 @@ def index_bytes(source: Tensor, indices: Sequence[Tensor | None]) -> float:
     """How much a mask selects is not known yet, so it counts as all."""
     if found := selected_bytes(source, indices):
         return found[0] * found[1]
-    return source.nbytes / (1 if _packs(source, indices) else REPLANNING)
+    if _packs(source, indices):
+        return source.nbytes
+    # PyTorch moves aligned rows by one list of ids as fast as memory allows, which leaves nothing to pay for a plan.
+    by_rows = len(indices) == 1 and indices[0] is not None and indices[0].dim() == 1 and source.is_contiguous()
+    aligned = by_rows and source.stride(0) * source.element_size() % VECTOR_BYTES == 0
+    return 0 if aligned else source.nbytes / REPLANNING
 
 
 def counted_bytes(given: tuple[Any, ...], adapted: tuple[Any, ...]) -> float:
