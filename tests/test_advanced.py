@@ -99,8 +99,8 @@ def test_a_mask_that_turns_out_to_choose_little_goes_back_with_its_ids():
     assert_same(few, source[:2]), assert_same(many, source)
 
 
-def test_aligned_rows_under_a_list_of_booleans_are_served_only_on_request():
-    source, mask = rand(64, 64), ids(2, 64) >= 0
+def test_long_aligned_rows_under_a_list_of_booleans_are_served_only_on_request():
+    source, mask = rand(8, 256), ids(2, 8) >= 0
     for min_bytes, line in ((1, "index: pytorch (below min_bytes)"), (0, "index: rows")):
         with restride.use(min_bytes=min_bytes), logged() as lines:
             assert_same(source[mask], source)

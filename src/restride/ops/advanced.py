@@ -16,6 +16,7 @@ from restride.ops.walk import Walk, as_ids, selected_bytes
 MAX_PACKED_ROW_BYTES = 128  # past this, ids weigh little beside their rows, and skip the rest of a sparse mask
 # A mask's ids are of a new number each time, so the call is planned anew while the device waits.
 REPLANNING = 16
+STOCK_ROW_BYTES = 1024  # PyTorch moves aligned rows this long at the floor, which leaves nothing to pay for that
 
 
 def index(out: Operand | None, source: Operand, indices: Sequence[Operand | None]) -> Lowering:
@@ -39,10 +40,9 @@ def index_bytes(source: Tensor, indices: Sequence[Tensor | None]) -> float:
         return found[0] * found[1]
     if _packs(source, indices):
         return source.nbytes
-    # PyTorch moves aligned rows by one list of ids as fast as memory allows, which leaves nothing to pay for a plan.
     by_rows = len(indices) == 1 and indices[0] is not None and indices[0].dim() == 1 and source.is_contiguous()
-    aligned = by_rows and source.stride(0) * source.element_size() % VECTOR_BYTES == 0
-    return 0 if aligned else source.nbytes / REPLANNING
+    row = source.stride(0) * source.element_size() if by_rows else 0
+    return 0 if row >= STOCK_ROW_BYTES and row % VECTOR_BYTES == 0 else source.nbytes / REPLANNING
 
 
 def counted_bytes(given: tuple[Any, ...], adapted: tuple[Any, ...]) -> float:
