@@ -68,6 +68,13 @@ def test_lazy_tensors_are_made_real(include):
         assert torch.equal(conjugate.T.copy_(source), source)
 
 
+def test_copy_can_be_added_to_the_default():
+    target, source = rand(5, 6), rand(6, 5).T
+    with restride.use(min_bytes=0, include=["default", "copy_"], exclude="roll"), served() as lines:
+        target.copy_(source.flip(0)), source.roll(1)
+    assert {line.partition(":")[0] for line in lines} - {"clone", "cat"} == {"flip", "copy_"}
+
+
 def test_copy_is_served_only_when_named():
     target, source = rand(5, 6), rand(6, 5).T
     for options, want in (({}, []), ({"exclude": "cat"}, []), ({"include": "copy_"}, ["copy_: strided"])):

@@ -15,7 +15,8 @@ from restride.ops import OPERATORS
 
 Names = str | Iterable[str] | None
 
-KNOWN_NAMES = {name: operator.name for operator in OPERATORS.values() for name in (operator.name, *operator.aliases)}
+KNOWN_NAMES = {name: {operator.name} for operator in OPERATORS.values() for name in (operator.name, *operator.aliases)}
+KNOWN_NAMES["default"] = set(BY_DEFAULT)
 
 # The process's own setting, then each open `use` block's. The last is in force on every thread,
 # because autograd runs the backward pass on threads of its own.
@@ -26,7 +27,7 @@ def enable(*, include: Names = None, exclude: Names = None, min_bytes: int | Non
     """Serve PyTorch's data-movement operators with restride's kernels, in the whole process.
 
     Args:
-        include: the operators to serve; by default all but "copy_".
+        include: the operators to serve; by default all but "copy_", which "default" also stands for.
         exclude: operators to leave to PyTorch.
         min_bytes: smaller calls may go to PyTorch, and 0 sends every call to restride. By default
             the back end decides. 16-bit sums, and updates in deterministic mode, are served at any size.
@@ -93,7 +94,7 @@ def _operators(names: str | Iterable[str]) -> frozenset[str]:
             raise ValueError(
                 f"unknown operator {name!r}; did you mean {nearest!r}? There are: {', '.join(KNOWN_NAMES)}"
             )
-    return frozenset(KNOWN_NAMES[name] for name in names)
+    return frozenset().union(*(KNOWN_NAMES[name] for name in names))
 
 
 @cache
