@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from restride.bench.case import Case, stored
-from restride.bench.inputs import BF16, F16, F32, U8, ids, noise, perm, rand, zipf
+from restride.bench.inputs import BF16, F16, F32, U8, ids, perm, rand, zipf
 from restride.bench.pairs import channels_last
 from restride.bench.workloads import join, on
 
@@ -23,7 +23,7 @@ def by_mask(x: Tensor, axes: int, percent: int) -> Case:
 
 def unpack(x: Tensor, mask: Tensor) -> Case:
     wide = mask.expand(x.shape)
-    source = noise(int(wide.count_nonzero()), dtype=x.dtype)
+    source = rand(int(wide.count_nonzero()), dtype=x.dtype)
     moved = stored(mask) + 2 * stored(x)
     return Case(lambda x, mask, source: x.masked_scatter(mask, source), (x, wide, source), moved)
 
@@ -46,7 +46,7 @@ def folded(x: Tensor, amount: int, kind: str) -> Case:
 
 def stacked(count: int, dtype: torch.dtype, *row: int) -> Case:
     rows = (1 << 27) // (count * dtype.itemsize * torch.Size(row).numel())
-    return join(partial(torch.cat, dim=1), [noise(rows, *row, dtype=dtype) for _ in range(count)])
+    return join(partial(torch.cat, dim=1), [rand(rows, *row, dtype=dtype) for _ in range(count)])
 
 
 def permuted(x: Tensor, *order: int) -> Case:
@@ -75,7 +75,7 @@ FAMILY: dict[str, Callable[[], Case]] = {
     "counts.long": lambda: by_counts(rand(16_000), ids(16_000, 16_000_000)),
     "counts.skewed": lambda: by_counts(rand(100_000), zipf(100_000, 16_000_000)),
     "reorder.rot90": lambda: on(lambda x: x.rot90(1, (2, 3)), rand(32, 3, 512, 1024)),
-    "reorder.flip_pixels": lambda: on(lambda x: x.flip(2), noise(64, 720, 1280, 3, dtype=U8)),
+    "reorder.flip_pixels": lambda: on(lambda x: x.flip(2), rand(64, 720, 1280, 3, dtype=U8)),
     "reorder.pixel_shuffle": lambda: on(lambda x: F.pixel_shuffle(x, 2), rand(16, 256, 128, 128, dtype=F16)),
     "reorder.pixel_unshuffle": lambda: on(lambda x: F.pixel_unshuffle(x, 2), rand(16, 64, 256, 256, dtype=F16)),
     "reorder.channel_shuffle": lambda: on(lambda x: F.channel_shuffle(x, 2), rand(512, 116, 28, 28, dtype=F16)),
@@ -85,9 +85,9 @@ FAMILY: dict[str, Callable[[], Case]] = {
     "pad.reflect_backward": lambda: folded(rand(16, 64, 256, 256, dtype=F16), 3, "reflection"),
     "pad.replicate_backward": lambda: folded(rand(8, 64, 256, 256), 1, "replication"),
     "pad.replicate_backward_wide": lambda: folded(rand(8, 64, 256, 256), 16, "replication"),
-    "clone.to_planes": lambda: permuted(noise(64, 720, 1280, 3, dtype=U8), 0, 3, 1, 2),
-    "clone.to_pixels": lambda: permuted(noise(64, 3, 720, 1280, dtype=U8), 0, 2, 3, 1),
-    "clone.turn_pixels": lambda: permuted(noise(64, 720, 1280, 3, dtype=U8), 0, 2, 1, 3),
+    "clone.to_planes": lambda: permuted(rand(64, 720, 1280, 3, dtype=U8), 0, 3, 1, 2),
+    "clone.to_pixels": lambda: permuted(rand(64, 3, 720, 1280, dtype=U8), 0, 2, 3, 1),
+    "clone.turn_pixels": lambda: permuted(rand(64, 720, 1280, 3, dtype=U8), 0, 2, 1, 3),
     "clone.patches": lambda: permuted(rand(256, 3, 14, 16, 14, 16, dtype=F16), 0, 2, 4, 3, 5, 1),
     "clone.short_axes": lambda: permuted(rand(*[6] * 10, dtype=F16), *reversed(range(10))),
 }

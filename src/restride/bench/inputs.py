@@ -14,16 +14,9 @@ def device() -> str:
 
 
 def rand(*shape: int, dtype: torch.dtype = F32) -> Tensor:
+    if dtype == U8:
+        return torch.randint(256, shape, device=device(), dtype=dtype)
     return torch.randn(*shape, device=device(), dtype=dtype)
-
-
-def noise(*shape: int, dtype: torch.dtype) -> Tensor:
-    """`rand`, for bytes too."""
-    return (
-        rand(*shape, dtype=dtype)
-        if dtype.is_floating_point
-        else torch.randint(256, shape, device=device(), dtype=dtype)
-    )
 
 
 def ids(high: int, *shape: int) -> Tensor:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from restride.bench.case import Case
-from restride.bench.inputs import noise, perm
+from restride.bench.inputs import perm, rand
 from restride.bench.workloads import join, on, rows_by_brackets
 
 DTYPES = {"uint8": torch.uint8, "fp16": torch.float16, "fp32": torch.float32}
@@ -56,7 +56,7 @@ def build(call: str, dtype: str, kind: str) -> Case:
     shape = [BYTES // (prod(inner) * DTYPES[dtype].itemsize), *inner]
     shape = [length - (kind == "odd" and length > 2) for length in shape]
     late = kind == "shifted"
-    case = make(noise(prod(shape) + late, dtype=DTYPES[dtype])[late:].view(shape))
+    case = make(rand(prod(shape) + late, dtype=DTYPES[dtype])[late:].view(shape))
     moved = 2 * case.call(*case.args).nbytes if call == "crop" else case.moved
     return replace(case, moved=moved, peers=("eager",))
 

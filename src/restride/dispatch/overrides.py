@@ -59,6 +59,9 @@ def _override(operator: Operator, overload: str, routing: Routing) -> Kernel:
 
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+        # PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back.
+        if operator.refusal:
+            args = (*map(as_tensor, args[:2]), *args[2:])
         if not (reason := routing.refusal(operator, overload, args, kwargs)):
             try:
                 arguments, out = engine_arguments(operator, overload, args, kwargs)
@@ -72,12 +75,7 @@ def _override(operator: Operator, overload: str, routing: Routing) -> Kernel:
                 return call.run()
         return _hand_back(operator, reason, place, keyset, args, kwargs)
 
-    @private.hidden_from_dynamo
-    def copying(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back."""
-        return kernel(keyset, *map(as_tensor, args[:2]), *args[2:], **kwargs)
-
-    return copying if operator.refusal else kernel
+    return kernel
 
 
 def _tracked(operator: Operator, overload: str, routing: Routing) -> Kernel:

@@ -29,7 +29,7 @@ class Routing(NamedTuple):
         # Looking at an input in Python takes as long as moving a good many bytes.
         if size < self.min_bytes or (type(args[0]) is list and size < self.min_bytes_per_input * len(args[0])):
             return SMALL
-        return operator.refusal and outright_refusal(operator, args, kwargs)
+        return outright_refusal(operator, args, kwargs)
 
 
 def outright_refusal(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -27,7 +27,7 @@ def enable(*, include: Names = None, exclude: Names = None, min_bytes: int | Non
     """Serve PyTorch's data-movement operators with restride's kernels, in the whole process.
 
     Args:
-        include: the operators to serve; by default all but "copy_", which "default" also stands for.
+        include: the operators to serve; by default all but "copy_". The name "default" stands for that set.
         exclude: operators to leave to PyTorch.
         min_bytes: smaller calls may go to PyTorch, and 0 sends every call to restride. By default
             the back end decides. 16-bit sums, and updates in deterministic mode, are served at any size.

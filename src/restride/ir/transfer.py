@@ -225,6 +225,16 @@ class Transfer:
             windows=tuple(windows) if any(self.windows) else (),
         )
 
+    def half(self, number: int) -> "Transfer":
+        """The real or the imaginary parts alone, of a walk whose last axis is over the two."""
+        return replace(
+            self,
+            shape=(*self.shape[:-1], 1),
+            target=self.target.advanced(number),
+            sources=tuple(source.advanced(number) for source in self.sources),
+            base=self.base and self.base.advanced(number),
+        )
+
     def along(self, axes: Sequence[int]) -> "Transfer":
         """Only these axes, in this order."""
         axis = None if self.axis is None else axes.index(self.axis)

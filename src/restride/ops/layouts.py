@@ -77,11 +77,6 @@ def channels_last_order(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def suggested_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
-    """The order of a result that keeps this tensor's memory format; None for the contiguous one."""
-    return channels_last_order(len(shape)) if looks_channels_last(shape, strides) else None
-
-
 def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """PyTorch's guess at a tensor's memory format, which holds for slices of channels-last tensors too."""
     if len(shape) not in (4, 5) or 0 in shape or strides[1] == 0:

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from restride.errors import BadIndex, Invalid
 from restride.ir.dtypes import DType
 from restride.ir.transfer import RESULT, VECTOR_BYTES, Transfer, View, dense_strides
-from restride.ops.layouts import clone_strides
+from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last
 
 MAX_RANK = 64  # PyTorch's own limit for most operators
 
@@ -101,6 +101,12 @@ def result_like(out: Operand | None, base: Operand) -> Operand:
     if out is not None:
         return result_of(out, base.shape, base.dtype)
     return Operand(RESULT, base.shape, clone_strides(base.shape, base.strides), base.dtype)
+
+
+def result_in_format(out: Operand | None, source: Operand, shape: Sequence[int], keeps_format: bool) -> Operand:
+    """`out`, or else a new tensor that is contiguous or keeps the memory format of `source`."""
+    kept = keeps_format and looks_channels_last(source.shape, source.strides)
+    return result_of(out, shape, source.dtype, channels_last_order(source.rank) if kept else None)
 
 
 def result_of(

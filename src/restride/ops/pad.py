@@ -12,8 +12,7 @@ from restride.ir.reduction import SUM
 from restride.ir.transfer import ZEROS, Edge, Transfer, Window
 from restride.ops import scalars
 from restride.ops.copy import through
-from restride.ops.layouts import suggested_order
-from restride.ops.operand import Lowering, Operand, parts, require, result_like, result_of
+from restride.ops.operand import Lowering, Operand, parts, require, result_in_format, result_like
 from restride.ops.update import lower_update, weight
 from restride.ops.walk import Walk
 
@@ -28,7 +27,9 @@ def pad(out: Operand | None, source: Operand, amounts: Sequence[int], mode: Edge
     require(mode == "constant" or (mode in MODES.values() and not value), "the mode is unknown, or takes no value")
     pads = _pads(source, amounts, mode)
     shape = [length + before + after for length, (before, after) in zip(source.shape, pads, strict=True)]
-    result = _result(out, source, shape, keeps_format=mode == "constant" or (source.on_cpu and mode != "circular"))
+    result = result_in_format(
+        out, source, shape, keeps_format=mode == "constant" or (source.on_cpu and mode != "circular")
+    )
     skipped = 0
     if mode in ("constant", "circular"):  # these crop first, and the others look past a negative pad
         skipped = sum(max(-before, 0) * stride for (before, _), stride in zip(pads, source.strides, strict=True))
@@ -64,7 +65,7 @@ def pad_backward(
     require(grad.shape == padded and grad.dtype == source.dtype, "the gradient does not match the padded input")
     require(grad.dtype.is_floating_point or grad.dtype.is_complex, "the gradient is not a float")
     require(grad.dtype in scalars.ARITHMETIC, "the dtype has no arithmetic")
-    result = _result(out, source, source.shape, keeps_format=source.on_cpu)
+    result = result_in_format(out, source, source.shape, keeps_format=source.on_cpu)
     if ids:
         walk = Walk.advanced(result, [*[None] * (source.rank - len(ids)), *ids])
         return lower_update(result, Operand(ZEROS, result.shape, (0,) * result.rank, grad.dtype), walk, grad, SUM)
@@ -128,17 +129,8 @@ def _windows(mode: Edge, pads: Pads, lengths: Sequence[int]) -> list[Window | No
     return [Window(mode, pair[0], length) if any(pair) else None for pair, length in zip(pads, lengths, strict=True)]
 
 
-def _result(out: Operand | None, source: Operand, shape: Sequence[int], keeps_format: bool) -> Operand:
-    return result_of(out, shape, source.dtype, suggested_order(source.shape, source.strides) if keeps_format else None)
-
-
 def _filled(transfer: Transfer, halves: Sequence[float]) -> list[Transfer]:
     """The two halves of a complex number move apart if their fills differ."""
     if len(set(halves)) == 1:
         return [replace(transfer, scalar=halves[0])]
-    half, views = replace(transfer, shape=(*transfer.shape[:-1], 1)), (transfer.target, *transfer.sources)
-    moved = ([view.advanced(n) for view in views] for n in range(2))
-    return [
-        replace(half, target=own[0], sources=tuple(own[1:]), scalar=bits)
-        for own, bits in zip(moved, halves, strict=True)
-    ]
+    return [replace(transfer.half(n), scalar=bits) for n, bits in enumerate(halves)]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from restride.ir.transfer import Transfer, View, Window, dense_strides
 from restride.ops.copy import through
-from restride.ops.layouts import channels_last_order, looks_channels_last, suggested_order
-from restride.ops.operand import Lowering, Operand, parts, require, result_like, result_of, wrap_axis
+from restride.ops.layouts import channels_last_order, looks_channels_last
+from restride.ops.operand import Lowering, Operand, parts, require, result_in_format, result_like, result_of, wrap_axis
 
 
 def flip(out: Operand | None, source: Operand, dims: Sequence[int]) -> Lowering:
@@ -48,7 +48,9 @@ def roll_arguments(source: Tensor, shifts: Sequence[int], dims: Sequence[int] = 
 def pixel_shuffle(out: Operand | None, source: Operand, factor: int) -> Lowering:
     require(source.rank >= 3 and factor > 0 and source.shape[-3] % factor**2 == 0, "the shape does not suit the factor")
     *batch, channels, height, width = source.shape
-    result = _shuffled(out, source, (*batch, channels // factor**2, height * factor, width * factor))
+    result = result_in_format(
+        out, source, (*batch, channels // factor**2, height * factor, width * factor), keeps_format=source.on_cpu
+    )
     shape, image, planes = _blocks(result, source, factor)
     return Lowering(result, [Transfer(shape, image, (planes,))])
 
@@ -58,7 +60,9 @@ def pixel_unshuffle(out: Operand | None, source: Operand, factor: int) -> Loweri
     *batch, channels, height, width = source.shape
     require(height % factor == width % factor == 0, "the shape does not suit the factor")
     require(source.numel or not source.on_cpu, "PyTorch returns an empty tensor in its own shape")
-    result = _shuffled(out, source, (*batch, channels * factor**2, height // factor, width // factor))
+    result = result_in_format(
+        out, source, (*batch, channels * factor**2, height // factor, width // factor), keeps_format=source.on_cpu
+    )
     shape, image, planes = _blocks(source, result, factor)
     return Lowering(result, [Transfer(shape, planes, (image,))])
 
@@ -66,7 +70,8 @@ def pixel_unshuffle(out: Operand | None, source: Operand, factor: int) -> Loweri
 def channel_shuffle(out: Operand | None, source: Operand, groups: int) -> Lowering:
     require(source.rank > 2 and groups > 0 and source.shape[1] % groups == 0, "the shape does not suit the groups")
     require(source.numel, "PyTorch returns an empty tensor itself")
-    result, size = _shuffled(out, source, source.shape), source.shape[1] // groups
+    result = result_in_format(out, source, source.shape, keeps_format=source.on_cpu)
+    size = source.shape[1] // groups
     written, read = result.strides, source.strides
     target = result.view((written[0], written[1] * groups, *written[1:]))
     view = source.view((*read[:2], read[1] * size, *read[2:]))
@@ -84,11 +89,6 @@ def _rolls_channels_last(source: Operand, shifts: Sequence[int], dims: Sequence[
             return False
         strides = dense_strides(shape, channels_last_order(source.rank))
     return True
-
-
-def _shuffled(out: Operand | None, source: Operand, shape: Sequence[int]) -> Operand:
-    """Only the CPU's kernels keep the memory format."""
-    return result_of(out, shape, source.dtype, suggested_order(source.shape, source.strides) if source.on_cpu else None)
 
 
 def _blocks(image: Operand, planes: Operand, factor: int) -> tuple[tuple[int, ...], View, View]:

@@ -47,17 +47,12 @@ def lower_update(
     if copies and covers_base and (base_indices == indices or not base_view.strides[walk.special_axis]):
         first, copies = replace(first, base=base_view), []
 
-    half = replace(first, shape=(*walk.shape, 1))
-    transfers = [first]
-    if values:
-        transfers = [
-            replace(half, target=view.advanced(n), base=half.base and half.base.advanced(n), scalar=value)
-            for n, value in enumerate(values)
-        ]
+    transfers = [replace(first.half(n), scalar=value) for n, value in enumerate(values)] if values else [first]
     if imaginary:
         # i * (x + iy) = -y + ix: two more sums, each from one half of the source to the other half of the target.
-        transfers.append(replace(half, sources=(first.source.advanced(1),), base=None, scalar=-imaginary))
-        transfers.append(replace(half, target=view.advanced(1), base=None, scalar=imaginary))
+        x, y = first.half(0), first.half(1)
+        transfers.append(replace(x, sources=y.sources, base=None, scalar=-imaginary))
+        transfers.append(replace(y, sources=x.sources, base=None, scalar=imaginary))
     return Lowering(result, copies + transfers)
 
 
