@@ -18,7 +18,7 @@ from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import bind
 from restride.planner import make_plan, plan
 from restride.runtime import code_cache
-from restride.runtime.launcher import COMPILE_OPTIONS
+from restride.runtime.compiler import COMPILE_OPTIONS
 
 
 def compile_for_sm90(bound):

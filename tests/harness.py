@@ -14,6 +14,8 @@ import restride
 from restride.backends import detect
 from restride.bench import measure
 from restride.dispatch.call import PLANS
+from restride.dispatch.planning import RECIPES
+from restride.runtime import gate
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -53,6 +55,7 @@ WRITABLE = [name for name in LAYOUTS if name != "expanded"]
 @contextlib.contextmanager
 def logged():
     """The log of the block, without the copies that PyTorch and the tests make all along and that stay PyTorch's."""
+    gate.forget()
     with measure.logged() as lines:
         try:
             yield lines
@@ -69,16 +72,21 @@ def served(schedule=None):
     assert schedule is None or lines[-1].split(": ")[1] == schedule
 
 
+def forget_plans():
+    PLANS.clear()
+    RECIPES.clear()
+
+
 @contextlib.contextmanager
 def profile(**changes):
     """Plan with other limits, so that small inputs reach the schedules meant for large ones."""
     original = detect.for_device
-    PLANS.clear()
+    forget_plans()
     with mock.patch.object(detect, "for_device", lambda device: replace(original(device), **changes)):
         try:
             yield
         finally:
-            PLANS.clear()
+            forget_plans()
 
 
 def bits(tensor):

@@ -11,7 +11,7 @@ import torch
 from harness import LAYOUTS, check_move, ids, python, rand
 
 import restride
-from restride.dispatch import call
+from restride.dispatch import call, planning
 from restride.runtime.plan_cache import PlanCache
 
 SCRIPT = """
@@ -23,10 +23,10 @@ harness.assert_same(restride.repeat(source, 2, 2), source.repeat(2, 2))
 
 def test_a_signature_is_planned_once():
     call.PLANS.clear()
-    with mock.patch.object(call, "make_plan", wraps=call.make_plan) as make_plan:
+    with mock.patch.object(planning, "plan", wraps=planning.plan) as plan:
         for _ in range(3):
             check_move(torch.index_select, rand(7, 16), 0, ids(7, 5))
-    assert make_plan.call_count == 1
+    assert plan.call_count == 1
 
 
 def test_a_plan_is_not_reused_for_another_alignment_stride_or_dtype():

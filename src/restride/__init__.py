@@ -45,6 +45,7 @@ from restride.dispatch.direct import (
 )
 from restride.dispatch.explain import explain
 from restride.dispatch.switch import disable, enable, use
+from restride.watch.record import record
 
 __version__ = "0.1.0"
 
@@ -79,6 +80,7 @@ __all__ = [
     "pixel_unshuffle",
     "put",
     "put_",
+    "record",
     "repeat",
     "repeat_interleave",
     "roll",

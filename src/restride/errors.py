@@ -11,3 +11,15 @@ class Unsupported(NotImplementedError):
 
 class BadIndex(IndexError, RuntimeError):
     """An index, a count or a mask leads out of range. PyTorch raises either base class, depending on the operator."""
+
+
+class CompileFailed(Unsupported):
+    """Triton could not build or load one of the call's kernels. Nothing has been written."""
+
+
+class EmptyAxis(BadIndex):
+    """There are ids for an axis of length 0, which needs no look at their values."""
+
+    def __init__(self, message: str, slot: int = 0) -> None:
+        super().__init__(message)
+        self.slot = slot

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -33,10 +34,14 @@ NO_BACKEND = (
 )
 
 
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "on", "yes", "y")
+
+
 @cache
 def current() -> Backend | None:
     """The back end of this process. Creates no device context."""
-    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+    if is_set("TRITON_INTERPRET"):
         return INTERPRETER
     return next((vendor.PROFILE for vendor in VENDORS if vendor.is_present()), None)
 
@@ -48,3 +53,16 @@ def for_device(device: torch.device) -> Backend | None:
     if backend is None or backend.device_type != device.type:
         return None
     return next((vendor.fitted(device) for vendor in VENDORS if vendor.PROFILE is backend), backend)
+
+
+def why_unserved(device: torch.device) -> str:
+    backend = current()
+    if backend is None:
+        return NO_BACKEND
+    return f"restride's {backend.name} back end serves {backend.device_type} tensors; move these from {device}"
+
+
+@cache
+def module_of(device: torch.device) -> Any:
+    """Such as `torch.cuda`."""
+    return torch.get_device_module(device)

@@ -67,7 +67,8 @@ PROFILE = Backend(
 
 
 def is_present() -> bool:
-    return torch.version.cuda is not None and torch.cuda.is_available()
+    # `is_available` would start the driver, after which a program can neither choose its devices nor fork.
+    return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
 
 def fitted(device: torch.device) -> Backend:

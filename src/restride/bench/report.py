@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from statistics import geometric_mean
 from typing import Any
 
@@ -37,12 +37,40 @@ class Result:
 
 
 @dataclass
+class ModelResult:
+    name: str
+    served: int  # calls in one step
+    handed_back: int
+    error: float  # of the outputs and gradients, from PyTorch's
+    noise: float  # the same between two runs of PyTorch
+    float64_errors: dict[str, float] | None = None
+    problem: str | None = None
+    rounds: int = 0
+    stock_ms: float | None = None
+    restride_ms: float | None = None
+    speedups: list[float] = field(default_factory=list)  # the quartiles over the rounds
+
+
+@dataclass
+class ShapesResult:
+    name: str
+    shapes: int
+    kernels: int
+    median_planning_us: float
+    mean_planning_us: float
+    call_us: float  # once planned
+
+
+@dataclass
 class Report:
     device: str
     versions: dict[str, str]
     copy_tb_per_s: float
     min_bytes: int | None
     cases: list[Result] = field(default_factory=list)
+    models: list[ModelResult] = field(default_factory=list)
+    new_shapes: list[ShapesResult] = field(default_factory=list)
+    first_calls: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def contenders(self) -> list[str]:
@@ -95,9 +123,11 @@ def show(report: Report) -> None:
         extra = None if case.extra_bytes is None else case.extra_bytes / 1e6
         times = (_cell(value, 0 if case.floor_us else 1) for value in (case.floor_us, *map(case.us, contenders)))
         table.add_row(case.name, case.schedule, *times, _cell(case.over_floor("restride"), 2), _cell(extra, 1))
-    output.print(
-        report.title, *(filled for filled in (table, _pairs_table(report), _sweep_table(report)) if filled.rows)
-    )
+    others = (_pairs_table, _sweep_table, _models_table, _shapes_table, _first_calls_table)
+    output.print(report.title, *(filled for filled in (table, *(make(report) for make in others)) if filled.rows))
+    for model in report.models:
+        if model.problem:
+            output.print(f"{model.name}: restride {model.problem}")
     for contender in contenders:
         if ratios := report.ratios(contender):
             output.print(
@@ -141,6 +171,35 @@ def _sweep_table(report: Report) -> Table:
             _worst((times.get(ids), case.us("restride")) for ids, case in default.items()),
             _cell(max(case.extra_bytes or 0 for case in cases.values()) / 1e6, 1),
         )
+    return table
+
+
+def _models_table(report: Report) -> Table:
+    errors = ["from eager", "eager's noise", "from float64", "eager from float64"]
+    table = plain_table(["model"], ["eager ms", "restride ms", "speed", "quartiles", "served", "handed back", *errors])
+    for model in report.models:
+        low, speed, high = model.speedups
+        distances = (model.error, model.noise, *(model.float64_errors or {}).values())
+        table.add_row(
+            model.name,
+            *(_cell(ms, 1) for ms in (model.stock_ms, model.restride_ms)),
+            *(f"{speed:.2f}x", f"{low:.2f} to {high:.2f}", str(model.served), str(model.handed_back)),
+            *(f"{distance:.1e}" for distance in distances),
+        )
+    return table
+
+
+def _shapes_table(report: Report) -> Table:
+    table = plain_table(["new shapes"], ["shapes", "kernels", "planning µs, median", "mean", "planned call µs"])
+    for one in report.new_shapes:
+        table.add_row(*map(str, astuple(one)))
+    return table
+
+
+def _first_calls_table(report: Report) -> Table:
+    table = plain_table(["first in a process"], [f"{state} cache, s" for state in report.first_calls])
+    for step in report.first_calls.get("cold", ()):
+        table.add_row(step, *(_cell(seconds[step], 3) for seconds in report.first_calls.values()))
     return table
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import restride
-from restride.cli import bench, demo, info
+from restride.cli import bench, demo, info, run
 from restride.cli.errors import UserError
 
 
@@ -14,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="restride", description="Fast indexing and data movement for PyTorch.")
     parser.add_argument("--version", action="version", version=f"restride {restride.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    run.add_arguments(commands.add_parser("run", help="run a program with restride on", allow_abbrev=False))
     commands.add_parser("demo", help="run five operators beside PyTorch's").set_defaults(run=demo.run)
     bench.add_arguments(commands.add_parser("bench", help="time the benchmark's workloads on a GPU"))
     commands.add_parser("info", help="show versions, device, back end, operators and cache").set_defaults(run=info.show)

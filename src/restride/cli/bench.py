@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 import re
 from pathlib import Path
 
@@ -12,20 +13,25 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import restride
 from restride.backends import detect
-from restride.bench import measure, report
+from restride.bench import host, measure, models, report, steps
 from restride.bench.family import FAMILY
 from restride.bench.pairs import PAIRS
 from restride.bench.skew import SWEEP
 from restride.bench.workloads import WORKLOADS
-from restride.cli.errors import UserError
+from restride.cli.errors import UserError, check_output
 from restride.cli.info import device_name, triton_version
+from restride.dispatch.routing import is_disabled
 
 CASES = WORKLOADS | FAMILY | PAIRS | SWEEP
+FIRST_CALLS = "first_calls"
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Time restride beside its peers and the memory floor, and check every result."
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--models", action="store_true", help="time whole models instead; needs the models extra")
+    kind.add_argument("--host", action="store_true", help="time the planning of new shapes, and first calls, instead")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
     parser.add_argument("--list", action="store_true", help="print the cases' names, and run nothing")
     parser.add_argument("--peers", nargs="+", choices=measure.PEERS, help="default: all that are installed")
@@ -37,29 +43,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    names = _chosen_cases(options.only)
+    names = _chosen_cases(options)
     if options.list:
         print("\n".join(names))
         return 0
     _check_options(options)
     peers = _chosen_peers(options.peers)
+    if is_disabled():
+        raise UserError("RESTRIDE_DISABLE is set, so there is nothing to time")
     if detect.current() in (None, detect.INTERPRETER):
         raise UserError("bench needs a supported GPU, with TRITON_INTERPRET unset. `restride demo` runs without one")
 
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic mode insists on
     bandwidth = measure.copy_bytes_per_us()
     versions = {"restride": restride.__version__, "torch": str(torch.__version__), "triton": triton_version()}
     results = report.Report(device_name(), versions, round(bandwidth / 1e6, 3), options.min_bytes)
     try:
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+        # Redrawn only between cases: a thread that did it would take the GIL in mid-measurement.
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
             task = progress.add_task("", total=len(names))
             for name in names:
-                progress.update(task, description=f"{name:<36}")
-                results.cases.append(measure.compare(name, CASES[name], peers, bandwidth, options.min_bytes))
+                progress.update(task, description=f"{name:<36}", refresh=True)
+                if options.models:
+                    results.models.append(steps.compare(name, models.MODELS[name], options.min_bytes))
+                elif name == FIRST_CALLS:
+                    results.first_calls = host.first_calls()
+                elif options.host:
+                    results.new_shapes.append(host.new_shapes(name))
+                else:
+                    results.cases.append(measure.compare(name, CASES[name], peers, bandwidth, options.min_bytes))
                 progress.advance(task)
     finally:  # an interrupted run keeps what it measured
-        if results.cases:
+        if results.cases or results.models or results.new_shapes or results.first_calls:
             _publish(results, options)
-    return int(any(case.timings["restride"].problem for case in results.cases))
+    problems = [case.timings["restride"].problem for case in results.cases] + [one.problem for one in results.models]
+    return int(any(problems))
 
 
 def _publish(results: report.Report, options: argparse.Namespace) -> None:
@@ -72,13 +91,15 @@ def _publish(results: report.Report, options: argparse.Namespace) -> None:
         draw(results, options.chart)
 
 
-def _chosen_cases(pattern: str) -> list[str]:
+def _chosen_cases(options: argparse.Namespace) -> list[str]:
+    pattern = options.only
+    known = models.MODELS if options.models else [*host.SEQUENCES, FIRST_CALLS] if options.host else CASES
     try:
-        names = list(filter(re.compile(pattern).search, CASES))
+        names = list(filter(re.compile(pattern).search, known))
     except re.error as error:
         raise UserError(f"--only {pattern!r} is not a regular expression: {error}") from None
     if not names:
-        raise UserError(f"no case matches --only {pattern!r}; `restride bench --list` names them")
+        raise UserError(f"no case matches --only {pattern!r}; --list names them")
     return names
 
 
@@ -97,10 +118,11 @@ def _check_options(options: argparse.Namespace) -> None:
     if len({path.resolve() for path in paths}) < len(paths):
         raise UserError("--json and --chart name the same file")
     for path in paths:
-        if path.is_dir() or not path.parent.is_dir():
-            raise UserError(f"cannot write {path}: it must name a file in a folder that exists")
-        if path.exists() and not options.force:
-            raise UserError(f"{path} exists; --force replaces it")
+        check_output(path, options.force)
+    if (options.models or options.host) and (options.chart or options.peers):
+        raise UserError("--chart and --peers are for the operators' cases, not for --models or --host")
+    if options.models and (missing := [name for name in models.PACKAGES if importlib.util.find_spec(name) is None]):
+        raise UserError(f"--models needs {' and '.join(missing)}: in restride's folder, pip install '.[models]'")
     if options.chart and options.chart.suffix.lower() not in CHART_SUFFIXES:
         raise UserError(f"--chart must end in one of {', '.join(CHART_SUFFIXES)}")
     if options.chart and importlib.util.find_spec("matplotlib") is None:

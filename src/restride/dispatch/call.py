@@ -3,85 +3,52 @@
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.dispatch.arguments import split_arguments, with_tensors
+from restride.dispatch import planning
+from restride.dispatch.arguments import split_arguments
+from restride.dispatch.planning import Signature
 from restride.errors import BadIndex, Invalid, Unsupported
-from restride.ir.transfer import RESULT, VECTOR_BYTES, power_dividing
+from restride.ir.transfer import VECTOR_BYTES
 from restride.ops import Operator
 from restride.ops.layouts import is_dense
-from restride.ops.operand import Lowering, Operand, require
-from restride.planner import make_plan
+from restride.ops.operand import Lowering, Operand
 from restride.runtime import private
 from restride.runtime.launcher import Program, allocate
 from restride.runtime.plan_cache import PlanCache
 
 logger = logging.getLogger("restride")
 
-
-class Prepared(NamedTuple):
-    result: Operand
-    program: Program
-
-
 # An entry weighs as many tensors as its call has: this holds some 5,000 ordinary signatures.
-PLANS: PlanCache[Prepared] = PlanCache(capacity=16384)
+PLANS: PlanCache[tuple[Operand, Program]] = PlanCache(capacity=16384)
 
 
 class Call:
-    """A checked and planned call. Making one raises `Invalid` or `Unsupported`, and writes nothing."""
+    """A checked, planned and compiled call. Making one raises `Invalid` or `Unsupported`, and writes nothing."""
 
-    __slots__ = ("_addresses", "_deterministic", "_device", "_out", "_prepared", "_tensors", "name")
+    __slots__ = ("_addresses", "_result", "args", "operator", "out", "program", "tensors")
 
     def __init__(self, operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
-        tensors, options = split_arguments(args)
-        require(tensors, "there are no inputs")
-        # Taken first: if `out` is copy-on-write, this moves it.
-        written = [] if out is None else [out.data_ptr()]
-        addresses = list(map(private.read_address, tensors))
-        described = tensors if out is None else [*tensors, out]
-        if private.has_names and any(map(private.has_names, described)):
-            raise Unsupported("named tensors are not served")
-        in_place = out is not None and updates_in_place(operator, tensors, out)
-        device, deterministic = tensors[0].device, torch.are_deterministic_algorithms_enabled()
-        backend = detect.for_device(device)
-        if backend is None:
-            raise Unsupported(_unserved(device))
-        # A graph would replay the copy of a table from host memory that has since been reused.
-        capturing = len(tensors) > backend.max_join_launches and _is_capturing(device)
-
-        signature = (
-            operator.name,
-            options,
-            in_place,
-            deterministic,
-            capturing,
-            *[
-                (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % VECTOR_BYTES)
-                for tensor, address in zip(described, addresses + written, strict=True)
-            ],
-        )
-        prepared = PLANS.get(signature)
+        tensors, addresses, key = _describe(operator, args, out)
+        prepared = PLANS.get(key)
         if prepared is None:
-            require(all(tensor.device == device for tensor in described), "the tensors are on different devices")
-            lowering = lower(operator, args, out)
-            backend = replace(backend, pointer_tables=False) if capturing else backend
-            plan = make_plan(lowering.transfers, backend, deterministic)
-            prepared = Prepared(lowering.result, Program(plan, device, deterministic))
-            PLANS.put(signature, prepared, len(tensors) + 1)
-        self.name, self._tensors, self._addresses, self._out = operator.name, tensors, addresses, out
-        self._prepared, self._device, self._deterministic = prepared, device, deterministic
+            signature = Signature._make(key)
+            result, blueprint = planning.plan(operator, args, signature)
+            starts = (out.data_ptr() if out is not None and out.shape == result.shape else 0, *addresses)
+            prepared = result, Program(blueprint, starts, tensors[0].device, signature.deterministic)
+            PLANS.put(key, prepared, len(tensors) + 1)
+        self.operator, self.args, self.out, self.tensors, self._addresses = operator, args, out, tensors, addresses
+        self._result, self.program = prepared
 
     @classmethod
     def fitting(cls, operator: Operator, args: Sequence[Any], out: Tensor | None) -> "Call":
         """A call whose `out`, if it had another shape, has been resized as PyTorch would."""
         call = cls(operator, args, out)
-        result = call._prepared.result
+        result = call._result
         if out is None or out.shape == result.shape:
             return call
         if out.numel():
@@ -91,66 +58,72 @@ class Call:
         return cls(operator, args, out)
 
     def run(self) -> Tensor:
-        (_, shape, strides, dtype, *_), program = self._prepared
-        logger.debug("%s: %s", self.name, program.schedule)
+        layout, program, result = self._result, self.program, self.out
+        logger.debug("%s: %s", self.operator.name, program.schedule)
         if program.measures:  # any tensor holds the result's slot until then
-            return program([self._tensors[0], *self._tensors], [0, *self._addresses], self._made_to_measure)
-        result = allocate(shape, strides, dtype, self._device, self._deterministic) if self._out is None else self._out
+            return program([self.tensors[0], *self.tensors], [0, *self._addresses], self._made_to_measure)
+        if result is None:
+            result = allocate(layout.shape, layout.strides, layout.dtype, program.device, program.deterministic)
         try:
-            return program([result, *self._tensors], [result.data_ptr(), *self._addresses])
+            return program([result, *self.tensors], [result.data_ptr(), *self._addresses])
         except BadIndex as error:
-            raise BadIndex(f"{self.name}(): {error}") from None
+            raise BadIndex(f"{self.operator.name}(): {error}") from None
 
     def _made_to_measure(self, size: int) -> Tensor:
-        _, (_, *row), strides, dtype, *_ = self._prepared.result
+        _, (_, *row), strides, dtype, *_ = self._result
         shape = (size // (strides[0] * dtype.itemsize), *row)
-        return allocate(shape, strides, dtype, self._device, self._deterministic)
+        return allocate(shape, strides, dtype, self.program.device, self.program.deterministic)
 
 
 def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Lowering:
-    """Apply the operator's rules to what the signature holds of its tensors, and to nothing more."""
-    tensors, _ = split_arguments(args)
-    operands = [_operand(slot, tensor) for slot, tensor in enumerate(tensors, 1)]
-    written = None if out is None else _operand(RESULT, out)
-    if out is not None and written is not None and updates_in_place(operator, tensors, out):
-        operands[0] = written
-    return operator.lower(written, *with_tensors(args, operands))
+    """The call's transfers, for those who look at a call without running it."""
+    return planning.lower(operator, args, Signature._make(_describe(operator, args, out)[2]))
 
 
-def updates_in_place(operator: Operator, tensors: Sequence[Tensor], out: Tensor) -> bool:
+def is_capturing(device: torch.device) -> bool:
+    check = getattr(detect.module_of(device), "is_current_stream_capturing", None)
+    return check is not None and check()
+
+
+def _describe(
+    operator: Operator, args: Sequence[Any], out: Tensor | None
+) -> tuple[Sequence[Tensor], list[int], tuple[Any, ...]]:
+    """The tensors in slot order, their addresses, and the fields of the `Signature`."""
+    tensors, options = split_arguments(args)
+    if not tensors:
+        raise Invalid("there are no inputs")
+    # Taken first: if `out` is copy-on-write, this moves it.
+    written = None if out is None else (out.shape, out.stride(), out.dtype, out.device, out.data_ptr() % VECTOR_BYTES)
+    addresses = list(map(private.read_address, tensors))
+    if private.has_names and (
+        any(map(private.has_names, tensors)) or (written and private.has_names(cast(Tensor, out)))
+    ):
+        raise Unsupported("named tensors are not served")
+    inputs = [
+        (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % VECTOR_BYTES)
+        for tensor, address in zip(tensors, addresses)  # noqa: B905, since the keyword takes 0.2 µs
+    ]
+    in_place = out is not None and _updates_in_place(operator, tensors, addresses, out)
+    device = inputs[0][3]
+    backend = detect.for_device(device)
+    capturing = backend is not None and len(tensors) > backend.max_join_launches and is_capturing(device)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return tensors, addresses, (operator.name, options, in_place, deterministic, capturing, tuple(inputs), written)
+
+
+def _updates_in_place(operator: Operator, tensors: Sequence[Tensor], addresses: list[int], out: Tensor) -> bool:
     """Whether `out` is the tensor that the operator updates. Any other overlap that PyTorch detects is invalid."""
-    first = tensors[0]
-    in_place = operator.updates_first and (out is first or _place(out) == _place(first))
-    if any(_overlap(out, tensor) for tensor in tensors[in_place:]):
-        raise Invalid("the written tensor overlaps an input")
+    in_place = operator.updates_first and (out is tensors[0] or _place(out) == _place(tensors[0]))
+    start = out.data_ptr()
+    end = start + out.nbytes
+    for slot in range(in_place, len(tensors)):
+        read, address = tensors[slot], addresses[slot]
+        meet = start < end and address < end and start < address + read.nbytes and read.nbytes and not out.is_meta
+        # PyTorch looks only at dense tensors, since others may interleave without touching.
+        if read is out or (meet and all(is_dense(tensor.shape, tensor.stride()) for tensor in (out, read))):
+            raise Invalid("the written tensor overlaps an input")
     return in_place
-
-
-def _operand(slot: int, tensor: Tensor) -> Operand:
-    alignment = power_dividing(VECTOR_BYTES, private.read_address(tensor))
-    return Operand(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment, tensor.is_cpu)
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:
     return private.read_address(tensor), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _overlap(written: Tensor, read: Tensor) -> bool:
-    """PyTorch's test: it looks only at dense tensors, since others may interleave without touching."""
-    if written is read:
-        return True
-    start, other = private.read_address(written), private.read_address(read)
-    meet = max(start, other) < min(start + written.nbytes, other + read.nbytes)
-    return meet and not written.is_meta and all(is_dense(t.shape, t.stride()) for t in (written, read))
-
-
-def _is_capturing(device: torch.device) -> bool:
-    check = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
-    return check is not None and check()
-
-
-def _unserved(device: torch.device) -> str:
-    backend = detect.current()
-    if backend is None:
-        return detect.NO_BACKEND
-    return f"restride's {backend.name} back end serves {backend.device_type} tensors; move these from {device}"

@@ -1,21 +1,18 @@
 """The operators as plain functions: torch's signatures, differentiable, and always our kernels."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from restride.dispatch import gradients, padding_gradients
+from restride.dispatch import gradients
 from restride.dispatch.invoke import exactly, integer, integers, invoke, number, tensor_list, tensors
-from restride.dispatch.reduction_gradients import rule_for
 
 
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Tensor:
     """`torch.gather`."""
-    rule = gradients.Rule(partial(gradients.gather, sparse=True)) if sparse_grad else None
-    return invoke("gather", *_indexed(input, dim, index), out=out, rule=rule)
+    return invoke("gather", *_indexed(input, dim, index), out=out, sparse_grad=sparse_grad)
 
 
 def gather_backward(grad: Tensor, self: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
@@ -217,7 +214,7 @@ def repeat_interleave(
     tensors(input=input)
     size = None if output_size is None else integer("output_size", output_size)
     if repeats is None:
-        return invoke("repeat_interleave", input, rule=gradients.UNDEFINED, output_size=size)
+        return invoke("repeat_interleave", input, output_size=size)
     source, axis = (input.flatten(), 0) if dim is None else (input, integer("dim", dim))
     length, axis = source.size(axis), axis % source.dim()
     if isinstance(repeats, Tensor):
@@ -272,14 +269,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     fill = 0 if value is None else number("value", value)
     if isinstance(fill, complex):
         raise TypeError("argument 'value' must be a real number, not complex")
-    return invoke(
-        "pad",
-        *tensors(input=input),
-        integers("pad", pad),
-        exactly(str, "mode", mode),
-        float(fill),
-        rule=padding_gradients.PAD,
-    )
+    return invoke("pad", *tensors(input=input), integers("pad", pad), exactly(str, "mode", mode), float(fill))
 
 
 def clone(input: Tensor, *, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
@@ -298,8 +288,8 @@ def _tensor_or_number(name: str, value: Any) -> Tensor | complex:
 
 
 def _reduce(name: str, args: tuple[Any, ...], reduce: str, include_self: bool, out: Tensor | None = None) -> Tensor:
-    rule, included = rule_for(exactly(str, "reduce", reduce)), exactly(bool, "include_self", include_self)
-    return invoke(name, *args, reduce, include_self=included, out=out, rule=rule)
+    included = exactly(bool, "include_self", include_self)
+    return invoke(name, *args, exactly(str, "reduce", reduce), include_self=included, out=out)
 
 
 def _scatter(
@@ -310,7 +300,7 @@ def _scatter(
     source = number("value", value) if src is None else _tensor_or_number("src", src)
     if reduce is None:
         return invoke(name, *args, source, out=out)
-    return invoke(name, *args, source, reduce=exactly(str, "reduce", reduce), out=out, rule=gradients.UNDEFINED)
+    return invoke(name, *args, source, reduce=exactly(str, "reduce", reduce), out=out)
 
 
 def _index_put(name: str, input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from restride.backends import detect
 from restride.backends.profile import Backend
-from restride.dispatch import direct, overrides
+from restride.dispatch import direct, routing
 from restride.dispatch.arguments import engine_arguments, require_plain, split_arguments
 from restride.dispatch.call import lower
 from restride.dispatch.invoke import twin
@@ -58,8 +58,8 @@ class _Explainer(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         overload = func.name().removeprefix("aten::")
-        operator, routing = BY_OVERLOAD.get(overload), overrides.active()
-        if operator is None or (operator.opt_in and not (routing and operator.name in routing.operators)):
+        operator, rules = BY_OVERLOAD.get(overload), routing.active
+        if operator is None or (operator.opt_in and not (rules and operator.name in rules.operators)):
             if (composite := private.composite_kernel(func)) is None:
                 return func(*args, **kwargs)
             with self:
@@ -105,10 +105,10 @@ def _routing_note(
 ) -> str:
     if detect.for_device(device) is None:
         return f" (planned only: no back end runs on {device.type} here)"
-    routing = overrides.active() or Routing.default(backend)
-    if operator.name not in routing.operators:
+    rules = routing.active or Routing.default(backend)
+    if operator.name not in rules.operators:
         return " (excluded: the drop-in leaves this call to PyTorch)"
-    reason = routing.refusal(operator, overload, args, kwargs)
+    reason = rules.refusal(operator, overload, args, kwargs)
     return f" ({reason}: the drop-in leaves this call to PyTorch)" if reason else ""
 
 

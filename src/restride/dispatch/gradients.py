@@ -1,6 +1,7 @@
 """The derivatives of direct calls, written in direct calls so that they can be differentiated again."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -58,7 +59,7 @@ def masked_scatter(grad: Tensor, base: Input, mask: Tensor, source: Input) -> Gr
     if not source.wanted:
         return kept, None
     used = restride.masked_select(grad, mask)
-    return kept, restride.cat([used, zeros(grad, (source.shape.numel() - len(used),))])
+    return kept, restride.cat([used, zeros(grad, (prod(source.shape) - used.shape[0],))])
 
 
 def index_add(grad: Tensor, base: Input, dim: int, index: Tensor, source: Input, alpha: complex) -> Gradients:

@@ -1,51 +1,59 @@
 """What every direct call goes through: type checks, the engine, and PyTorch for the errors."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from operator import index as as_int
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from restride.dispatch import tracking
+from restride.dispatch import bounds, graphs, padding_gradients, routing, tracking
 from restride.dispatch.arguments import require_plain, split_arguments
 from restride.dispatch.call import Call
-from restride.dispatch.gradients import RULES, Rule
+from restride.dispatch.rules import rule_of
 from restride.errors import Invalid
 from restride.ops import OPERATORS
 from restride.runtime import private
+from restride.watch import record
+from restride.watch.rerun import Rerun
 
 
 def twin(name: str) -> Callable[..., Tensor]:
     """PyTorch's function with the arguments of the direct call `name`."""
+    if name == "pad_backward":
+        return padding_gradients.folded_by_pytorch
     # Only ATen's index and index_put take None for an axis.
     in_aten = name == "index" or name.startswith(("index_put", "embedding", "gather_backward"))
     homes = (torch.ops.aten,) if in_aten else (torch, Tensor, torch.nn.functional)
     return cast(Callable[..., Tensor], next(getattr(home, name) for home in homes if hasattr(home, name)))
 
 
+def by_pytorch(name: str, args: Sequence[Any], keyword: dict[str, Any], out: Tensor | None = None) -> Tensor:
+    return twin(name)(*args, **keyword, **({} if out is None else {"out": out}))
+
+
 @private.hidden_from_dynamo
-def invoke(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None = None, **keyword: Any) -> Tensor:
+def invoke(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool = False, **keyword: Any) -> Tensor:
     """Make the call `name`, which is in place if it ends in an underscore. `keyword` has at most one argument."""
-    private.leave_graph()
-    try:
-        return attempt(name, *args, out=out, rule=rule, **keyword)
-    except Invalid:
-        pass
-    return twin(name)(*args, **keyword, **({} if out is None else {"out": out}))  # raises PyTorch's own error
+    if torch.compiler.is_dynamo_compiling() or private.is_tracing():
+        if not sparse_grad:  # which no graph can hold
+            functional = out is None and name[-1] != "_" and not torch.compiler.is_dynamo_compiling()
+            return graphs.traced(name, args, keyword) if functional else graphs.enter(name, args, out, keyword)
+    elif not routing.is_disabled():
+        with contextlib.suppress(Invalid):  # for which PyTorch raises its own error
+            return attempt(name, *args, out=out, sparse_grad=sparse_grad, **keyword)
+    return by_pytorch(name, args, {**keyword, "sparse_grad": True} if sparse_grad else keyword, out)
 
 
-def attempt(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None = None, **keyword: Any) -> Tensor:
-    """The same, but an invalid call raises `Invalid`."""
+def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool = False, **keyword: Any) -> Tensor:
+    """The same on real tensors, but an invalid call raises `Invalid`."""
     operator, in_place = OPERATORS[name.removesuffix("_")], name[-1] == "_"
-    rule, written = rule or RULES[operator.name], args[0] if in_place else out
+    written = args[0] if in_place else out
     require_plain((*args, *tensors(out=out)) if out is not None else args)
-
-    def again(*others: Any, name: str = name, out: Tensor | None = None) -> Tensor:
-        count = len(others) - len(keyword)
-        return invoke(name, *others[:count], out=out, rule=rule, **dict(zip(keyword, others[count:], strict=True)))
-
-    given = (*args, *keyword.values())
+    given, again = (*args, *keyword.values()), repeating(name, keyword)
+    rule = rule_of("sparse_gather" if sparse_grad else operator.name, given)
     if written is not None and (written.is_conj() or written.is_neg()):
         resolved = _resolved(written)
         return written.copy_(again(resolved, *given[1:]) if in_place else again(*given, out=resolved))
@@ -54,11 +62,29 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, rule: Rule | None 
     inputs = split_arguments(given)[0]
     if out is not None and tracking.is_tracked((out, *inputs)):
         raise Invalid("out= is not differentiable")
+    if routing.active and routing.active.checks and operator.indexed:
+        with record.aside():
+            bounds.check(operator, given, written)
     call = Call.fitting(operator, given, written)
     # A gradient that is not linear needs what the call overwrites.
     if written is not None and rule.forward and tracking.is_tracked(inputs):
-        return written.copy_(again(written.clone(), *given[1:], name=operator.name))
-    return tracking.run(call, rule, given, written, again)
+        return written.copy_(repeating(operator.name, keyword)(written.clone(), *given[1:]))
+    run = partial(tracking.run, call.run, rule, given, written, again)
+    if not record.OPEN:
+        return run()
+    named = keyword if out is None else {**keyword, "out": out}
+    return record.served(call, run, Rerun(partial(attempt, name), twin(name), args, named, written))
+
+
+def repeating(name: str, keyword: Collection[str]) -> Callable[..., Tensor]:
+    """The call `name` on other arguments, of which the last is given by the keyword, if there is one."""
+    names = tuple(keyword)
+
+    def again(*others: Any, out: Tensor | None = None) -> Tensor:
+        count = len(others) - len(names)
+        return invoke(name, *others[:count], out=out, **dict(zip(names, others[count:], strict=True)))
+
+    return again
 
 
 def _resolved(argument: Any) -> Any:
@@ -83,6 +109,8 @@ def tensor_list(name: str, values: Sequence[Any], gaps: bool = False) -> list[An
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) in (int, torch.SymInt):  # a traced size stays open
+        return cast(int, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"argument {name!r} must be an int, not {type(value).__name__}")
     return as_int(value)
@@ -95,6 +123,8 @@ def integers(name: str, values: Any) -> list[int]:
 
 
 def number(name: str, value: Any) -> complex:
+    if type(value) in (int, float, torch.SymInt):
+        return cast(complex, value)
     # As in torch, a NumPy scalar or a 0-d tensor will do, unless it wants a gradient.
     boxed = getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False)
     plain = value.item() if boxed else value

@@ -1,32 +1,40 @@
 """The derivatives of padding. Folding the borders back is its transpose, so each is the other's gradient."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
+import restride.dispatch.invoke as calls
 from restride.backends import detect
 from restride.dispatch.gradients import Gradients, Input, Rule, zeros
-from restride.dispatch.invoke import invoke
 from restride.runtime import private
 
 
 def _pad(grad: Tensor, source: Input, amounts: Sequence[int], mode: str, value: float) -> Gradients:
     if mode == "constant":
-        return (invoke("pad", grad, [-amount for amount in amounts], mode, 0, rule=PAD),)
+        return (calls.invoke("pad", grad, [-amount for amount in amounts], mode, 0),)
     if mode != "circular":
-        return (invoke("pad_backward", grad, zeros(grad, source.shape), amounts, mode, rule=FOLD),)
+        return (calls.invoke("pad_backward", grad, zeros(grad, source.shape), amounts, mode),)
     grown, cropped = [max(amount, 0) for amount in amounts], [max(-amount, 0) for amount in amounts]
     shape = list(grad.shape)
     for axis, (before, after) in enumerate(zip(grown[::2], grown[1::2], strict=True), 1):
         shape[-axis] -= before + after
     # The drop-in has this gradient too, and there it may come batched or under a mode, where no kernel can run.
     backend = detect.current()
-    if backend and private.is_ordinary(grad, backend.dispatch_key):
-        folded = invoke("pad_backward", grad, zeros(grad, shape), grown, mode, rule=FOLD)
+    if private.is_tracing() or (backend and private.is_ordinary(grad, backend.dispatch_key)):
+        folded = calls.invoke("pad_backward", grad, zeros(grad, shape), grown, mode)
     else:
         folded = _wrapped_by_pytorch(grad, shape, grown[::2])
     return (torch.nn.functional.pad(folded, cropped) if any(cropped) else folded,)
+
+
+def folded_by_pytorch(grad: Tensor, source: Tensor, amounts: Sequence[int], mode: str, ids: object = ()) -> Tensor:
+    if mode == "circular":
+        return _wrapped_by_pytorch(grad, source.shape, amounts[::2]).contiguous()
+    name = f"{'reflection' if mode == 'reflect' else 'replication'}_pad{len(amounts) // 2}d_backward"
+    return cast(Tensor, getattr(torch.ops.aten, name)(grad, source, amounts))
 
 
 def _wrapped_by_pytorch(grad: Tensor, shape: Sequence[int], starts: Sequence[int]) -> Tensor:
@@ -43,8 +51,8 @@ def _wrapped_by_pytorch(grad: Tensor, shape: Sequence[int], starts: Sequence[int
 def _fold(grad: Tensor, padded: Input, source: Input, amounts: Sequence[int], mode: str, ids: object = ()) -> Gradients:
     if mode == "circular":  # through the dispatcher, for the same reason
         return torch.nn.functional.pad(grad, amounts, mode), None
-    return invoke("pad", grad, amounts, mode, 0, rule=PAD), None
+    return calls.invoke("pad", grad, amounts, mode, 0), None
 
 
-PAD = Rule(_pad, index_position=None, constant=3)
-FOLD = Rule(_fold, index_position=4)
+PAD: Rule = Rule(_pad, index_position=None, constant=3)
+FOLD: Rule = Rule(_fold, index_position=4)

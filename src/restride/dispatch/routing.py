@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from restride.backends.detect import is_set
 from restride.backends.profile import Backend
 from restride.ops import OPERATORS, Operator
 from restride.runtime import private
@@ -17,19 +18,27 @@ class Routing(NamedTuple):
     operators: frozenset[str]
     min_bytes: int
     min_bytes_per_input: int
+    checks: bool = False
 
     @classmethod
     def default(cls, backend: Backend, operators: frozenset[str] = BY_DEFAULT) -> "Routing":
         return cls(backend, operators, backend.min_bytes, backend.min_bytes_per_input)
 
     def refusal(self, operator: Operator, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """Why the call is better left to PyTorch, if it is."""
+        """Why the call is better left to PyTorch, if it is. It may look only at what the gate's fingerprint covers."""
         keyword = overload if operator.translate else kwargs and kwargs.get("reduce", kwargs.get("output_size"))
         size = operator.size(*args, keyword) if keyword else operator.size(*args)
         # Looking at an input in Python takes as long as moving a good many bytes.
         if size < self.min_bytes or (type(args[0]) is list and size < self.min_bytes_per_input * len(args[0])):
             return SMALL
         return outright_refusal(operator, args, kwargs)
+
+
+active: Routing | None = None  # what the dispatcher follows now
+
+
+def is_disabled() -> bool:
+    return is_set("RESTRIDE_DISABLE")
 
 
 def outright_refusal(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -5,15 +5,17 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Literal
 
 import torch
 
 from restride.backends import detect
-from restride.dispatch import overrides
+from restride.dispatch import overrides, routing
 from restride.dispatch.routing import BY_DEFAULT, Routing
 from restride.ops import OPERATORS
 
 Names = str | Iterable[str] | None
+Check = Literal["assert", "raise"]
 
 KNOWN_NAMES = {name: {operator.name} for operator in OPERATORS.values() for name in (operator.name, *operator.aliases)}
 KNOWN_NAMES["default"] = set(BY_DEFAULT)
@@ -23,7 +25,9 @@ KNOWN_NAMES["default"] = set(BY_DEFAULT)
 _scopes: dict[object, Routing | None] = {"process": None}
 
 
-def enable(*, include: Names = None, exclude: Names = None, min_bytes: int | None = None) -> None:
+def enable(
+    *, include: Names = None, exclude: Names = None, min_bytes: int | None = None, check: Check = "assert"
+) -> None:
     """Serve PyTorch's data-movement operators with restride's kernels, in the whole process.
 
     Args:
@@ -31,8 +35,10 @@ def enable(*, include: Names = None, exclude: Names = None, min_bytes: int | Non
         exclude: operators to leave to PyTorch.
         min_bytes: smaller calls may go to PyTorch, and 0 sends every call to restride. By default
             the back end decides. 16-bit sums, and updates in deterministic mode, are served at any size.
+        check: "raise" looks at every index before its call starts, and raises `IndexError` for a bad one. That waits
+            for the device. With "assert" a bad index fails on the device, as in PyTorch.
     """
-    _set_innermost(_routing(include, exclude, min_bytes))
+    _set_innermost(_routing(include, exclude, min_bytes, check))
 
 
 def disable() -> None:
@@ -41,12 +47,14 @@ def disable() -> None:
 
 
 @contextlib.contextmanager
-def use(*, include: Names = None, exclude: Names = None, min_bytes: int | None = None) -> Iterator[None]:
+def use(
+    *, include: Names = None, exclude: Names = None, min_bytes: int | None = None, check: Check = "assert"
+) -> Iterator[None]:
     """`enable` for the length of a block. The setting before it comes back however the block ends."""
-    routing, scope = _routing(include, exclude, min_bytes), object()
+    rules, scope = _routing(include, exclude, min_bytes, check), object()
     try:
         with overrides.lock:
-            _scopes[scope] = routing
+            _scopes[scope] = rules
             _apply()
         yield
     finally:
@@ -55,33 +63,36 @@ def use(*, include: Names = None, exclude: Names = None, min_bytes: int | None =
             _apply()
 
 
-def _set_innermost(routing: Routing | None) -> None:
+def _set_innermost(rules: Routing | None) -> None:
     with overrides.lock:
-        _scopes[next(reversed(_scopes))] = routing
+        _scopes[next(reversed(_scopes))] = rules
         _apply()
 
 
 def _apply() -> None:
-    routing = next(reversed(_scopes.values()))
-    if routing != overrides.active():
-        overrides.install(routing)
+    rules = next(reversed(_scopes.values()))
+    if rules != routing.active:
+        overrides.install(rules)
 
 
-def _routing(include: Names, exclude: Names, min_bytes: int | None) -> Routing | None:
+def _routing(include: Names, exclude: Names, min_bytes: int | None, check: Check) -> Routing | None:
     operators = (BY_DEFAULT if include is None else _operators(include)) - _operators(exclude or ())
     if min_bytes is not None and (isinstance(min_bytes, bool) or not isinstance(min_bytes, int)):
         raise TypeError(f"min_bytes must be an int, not {min_bytes!r}")
     if min_bytes is not None and min_bytes < 0:
         raise ValueError(f"min_bytes must be 0 or more, not {min_bytes}")
+    if check not in ("assert", "raise"):
+        raise ValueError(f"check must be 'assert' or 'raise', not {check!r}")
+    if routing.is_disabled():
+        return None
     backend = detect.current()
     if backend is None:
         _warn_once(f"{detect.NO_BACKEND} PyTorch's own operators stay in place.")
         return None
     if not hasattr(torch.library, "get_kernel"):
         raise RuntimeError(f"restride's drop-in needs torch 2.9 or newer, and this is {torch.__version__}")
-    if min_bytes is None:
-        return Routing.default(backend, operators)
-    return Routing(backend, operators, min_bytes, 0)
+    rules = Routing.default(backend, operators) if min_bytes is None else Routing(backend, operators, min_bytes, 0)
+    return rules._replace(checks=check == "raise")
 
 
 def _operators(names: str | Iterable[str]) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """Doing for autograd, in a direct call, what the dispatcher would have."""
 
 from collections.abc import Callable, Iterable, Sequence
+from math import prod
 from typing import Any, cast
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from restride.dispatch.arguments import split_arguments, with_tensors
-from restride.dispatch.call import Call
 from restride.dispatch.gradients import Input, Rule
 
 
@@ -20,7 +20,9 @@ def is_tracked(tensors: Iterable[Tensor]) -> bool:
     )
 
 
-def run(call: Call, rule: Rule, args: Sequence[Any], out: Tensor | None, again: Callable[..., Tensor]) -> Tensor:
+def run(
+    call: Callable[[], Tensor], rule: Rule, args: Sequence[Any], out: Tensor | None, again: Callable[..., Tensor]
+) -> Tensor:
     """`again` makes the same call on other arguments. A tracked call has an `out` only if it is in place."""
     tensors, _ = split_arguments(args)
     if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
@@ -28,9 +30,9 @@ def run(call: Call, rule: Rule, args: Sequence[Any], out: Tensor | None, again: 
     if not is_tracked(tensors):
         if out is not None:
             torch.autograd.graph.increment_version(out)
-        return call.run()
+        return call()
     result = cast(Tensor, _Tracked.apply(*tensors, (call, rule, args, again, out is not None)))
-    return result if out is None else call.run()
+    return result if out is None else call()
 
 
 class _Tracked(torch.autograd.Function):
@@ -43,7 +45,7 @@ class _Tracked(torch.autograd.Function):
         ctx.inputs = [Input(t.shape, t.dtype, wanted) for t, wanted in zip(tensors, ctx.needs_input_grad, strict=False)]
         ctx.args = with_tensors(args, ctx.inputs)
         # Autograd objects to a leaf only once this returns, so the write comes after.
-        result = tensors[0] if in_place else call.run()
+        result = tensors[0] if in_place else call()
         if in_place:
             ctx.mark_dirty(result)
         saved = (result, *tensors) if ctx.rule.forward else tensors[first:end]
@@ -59,7 +61,10 @@ class _Tracked(torch.autograd.Function):
         else:
             found = ctx.rule.backward(grads[0], *_with_indices(ctx, ctx.inputs))
         remaining = iter(found)
-        return (*(None if slot in ctx.index_slots else next(remaining) for slot in range(len(ctx.inputs))), None)
+        return (
+            *(None if n in ctx.index_slots else _shaped(next(remaining), one) for n, one in enumerate(ctx.inputs)),
+            None,
+        )
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -82,3 +87,9 @@ def _with_indices(ctx: Any, others: Sequence[Any]) -> list[Any]:
     """A linear call's arguments: its saved indices, and these for its other tensors."""
     slots = ctx.index_slots
     return with_tensors(ctx.args, (*others[: slots.start], *ctx.saved_tensors, *others[slots.stop :]), Input)
+
+
+def _shaped(grad: Tensor | None, given: Input) -> Tensor | None:
+    """A traced call's arguments are not adapted, so the source of `put` or `masked_scatter` may have any shape."""
+    reshapes = grad is not None and grad.shape != given.shape and grad.numel() == prod(given.shape)
+    return grad.reshape(given.shape) if grad is not None and reshapes else grad

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from restride.ir.dtypes import DType
 from restride.ir.reduction import WRITE, Update
+from restride.ir.symbols import largest
 
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment worth knowing
 
@@ -191,7 +192,7 @@ class Transfer:
 
     def reach(self) -> int:
         """The largest offset, in elements, that any view is asked for."""
-        return max(
+        return largest(
             self.bound, *(sum(map(mul, shape, view.strides)) - sum(view.strides) for view, shape in self.extents)
         )
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from restride.ir.symbols import settled
 from restride.ir.transfer import View
 from restride.kernels.addressing import Addressing, triton_type
 from restride.kernels.reducing import Reducing
@@ -30,6 +31,7 @@ class BoundKernel(NamedTuple):
     programs: int
     warps: int
     pointers: tuple[View, ...]
+    types: str  # theirs
     scalars: tuple[int, ...]
     pieces: tuple[View, ...]  # sources whose addresses head the table
     table: tuple[int, ...]  # the rest of it
@@ -37,14 +39,16 @@ class BoundKernel(NamedTuple):
 
 def bind(launch: Launch, max_programs: int) -> BoundKernel:
     arguments = Arguments(launch)
-    kernel = emit(arguments.structure(max_programs))
+    kernel = emit(settled(arguments.structure(max_programs)))
+    pointers = tuple(arguments.pointers[name].strided(()) for name in kernel.pointers)
     return BoundKernel(
         kernel,
         min(arguments.tile_count, max_programs),
         launch.tiling.warps,
-        tuple(arguments.pointers[name] for name in kernel.pointers),
+        pointers,
+        " ".join(view.dtype.name for view in pointers),
         tuple(arguments.values[name] for name in kernel.scalars),
-        launch.transfer.sources if launch.from_table else (),
+        tuple(view.strided(()) for view in launch.transfer.sources) if launch.from_table else (),
         tuple(chain.from_iterable(arguments.table.values())),
     )
 

@@ -153,7 +153,7 @@ class Arguments:
         if transfer.spans:
             self._options["alignment"] = _join_alignment(launch)
         rows, columns = launch.tiling.rows, launch.tiling.columns
-        shapes = {} if launch.from_table else dict(transfer.extents)
+        shapes = {} if launch.from_table else {id(view): shape for view, shape in transfer.extents}
         for name, view in views.items():
             if view is None:
                 continue
@@ -165,7 +165,7 @@ class Arguments:
             self._accesses[name] = Access(view.dtype.name, classes, linear, linear_columns)
             # Triton lays a tile out for vectors wherever addresses allow, even if a ragged mask then splits
             # them into scattered elements. So alignment is claimed only as far as the length shares it.
-            shape = shapes.get(view, transfer.shape)
+            shape = shapes.get(id(view), transfer.shape)
             steps = [length if stride == 1 else stride for length, stride in zip(shape, strides, strict=False)]
             # Axes that one counter walks contiguously count as one.
             run = columns if linear_columns else rows if linear and launch.schedule == "transposing" else ()
@@ -188,7 +188,9 @@ class Arguments:
 
         wide = self.wide_counts
         self._add("tile_count", self.tile_count, wide)
-        self._add("row_count", launch.row_count, wide, 1 if self._peeled else multiple(tiling.rows, launch.row_count))
+        # Where a row is an entry or a chunk, no access spans rows, and their number's factors would only add kernels.
+        apart = self._peeled or launch.schedule in ("owners", "chunks") or launch.options.get("dense") is False
+        self._add("row_count", launch.row_count, wide, 1 if apart else multiple(tiling.rows, launch.row_count))
         self._add("column_count", launch.column_count, wide, multiple(tiling.columns, launch.column_count))
         self._add_divisor("row_tiles", ceil_div(launch.row_count, tiling.height))
         self._add_divisor("column_tiles", ceil_div(launch.column_count, tiling.width))
@@ -231,7 +233,7 @@ class Arguments:
             self._add_column(f"{name}_magic", magics, False)
             self._add_column(f"{name}_shift", shifts, False)
         columns = list(zip(*(source.strides for source in sources), strict=True))
-        classes = tuple(column[0] if set(column) in ({0}, {1}) else None for column in columns)
+        classes = tuple(next((n for n in (0, 1) if column.count(n) == len(column)), None) for column in columns)
         passed = {axis: column for axis, column in enumerate(columns) if classes[axis] is None}
         multiple = _vector_multiple(sources[0].dtype, [stride for column in passed.values() for stride in column])
         for axis, column in passed.items():

@@ -16,6 +16,7 @@ class Operator(NamedTuple):
     overloads: tuple[str, ...]
     aliases: tuple[str, ...] = ()  # operators that PyTorch lowers to this one
     updates_first: bool = False  # `out` may be the first argument itself
+    indexed: bool = False  # the values of a tensor may lead out of range
     adapt: Callable[..., Arguments] | None = None  # turns ATen's tensors into those that `lower` can take
 
     # For the drop-in alone.
@@ -37,7 +38,7 @@ def _updating(
 ) -> Operator:
     """An operator with a functional and an in-place overload for each of its forms, and these others."""
     overloads = (*(name + ending + form for ending in ("", "_") for form in forms), *others)
-    return Operator(name, lower, size, overloads, (f"{name}_", *aliases), True, adapt)
+    return Operator(name, lower, size, overloads, (f"{name}_", *aliases), True, True, adapt)
 
 
 SCATTER_FORMS = (".src", ".value", ".reduce", ".value_reduce")
@@ -46,23 +47,27 @@ PADS = [f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes 
 OPERATORS = {
     operator.name: operator
     for operator in (
-        Operator("gather", select.gather, select.gather_bytes, ("gather", "gather.out"), ("take_along_dim",)),
+        Operator(
+            "gather", select.gather, select.gather_bytes, ("gather", "gather.out"), ("take_along_dim",), indexed=True
+        ),
         Operator(
             "index_select",
             select.index_select,
             select.index_select_bytes,
             ("index_select", "index_select.out"),
             ("embedding",),
+            indexed=True,
         ),
         Operator(
             "index",
             advanced.index,
             advanced.index_bytes,
             ("index.Tensor", "index.Tensor_out"),
+            indexed=True,
             adapt=advanced.index_arguments,
             counted_size=advanced.counted_bytes,
         ),
-        Operator("take", advanced.take, advanced.take_bytes, ("take", "take.out")),
+        Operator("take", advanced.take, advanced.take_bytes, ("take", "take.out"), indexed=True),
         Operator("masked_select", masked.masked_select, masked.masked_bytes, ("masked_select",)),
         _updating("masked_scatter", masked.masked_scatter, masked.masked_bytes, adapt=masked.masked_scatter_arguments),
         _updating("index_add", slices.index_add, slices.index_add_bytes, "index_add.out"),
@@ -99,6 +104,7 @@ OPERATORS = {
             ("index_put", "_index_put_impl_"),
             aliases=("index_put_",),
             updates_first=True,
+            indexed=True,
             adapt=put.index_put_arguments,
         ),
         _updating("put", put.put, put.put_bytes, adapt=put.put_arguments),
@@ -107,6 +113,7 @@ OPERATORS = {
             put.embedding_backward,
             put.embedding_backward_bytes,
             ("embedding_dense_backward",),
+            indexed=True,
             adapt=put.embedding_backward_arguments,
         ),
         Operator("repeat", repeat.repeat, repeat.repeat_bytes, ("repeat",), ("tile",)),
@@ -115,6 +122,7 @@ OPERATORS = {
             repeat.run_ids,
             repeat.run_ids_bytes,
             ("repeat_interleave.Tensor",),
+            indexed=True,
             adapt=repeat.run_ids_arguments,
         ),
         Operator(

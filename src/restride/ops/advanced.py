@@ -89,7 +89,7 @@ def _result_strides(source: Operand, walk: Walk) -> tuple[int, ...]:
         expanded = expand_strides(tensor.shape, tensor.strides, common)
         widened = expanded if tensor.dtype == torch.int64 else clone_strides(common, expanded)
         laid.append(view_strides(shape, common, widened))
-    if not source.on_cpu and len(set(laid)) > 1:
+    if not source.on_cpu and laid.count(laid[0]) < len(laid):
         dense = dense_strides([max(length, 1) for length in shape], range(len(shape)))
         laid = [own if is_contiguous(shape, own) else dense for own in laid]
     broadcast = [[stride * (n == m) for stride, n, m in zip(own, shape, walk.shape, strict=True)] for own in laid]

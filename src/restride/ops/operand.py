@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from restride.errors import BadIndex, Invalid
+from restride.errors import EmptyAxis, Invalid
 from restride.ir.dtypes import DType
 from restride.ir.transfer import RESULT, VECTOR_BYTES, Transfer, View, dense_strides
 from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last
@@ -93,7 +93,7 @@ def require_something_to_index(bound: int, index: Operand, points: int) -> None:
     """No index can be valid on an empty axis, so that needs no look at its values."""
     if bound == 0 and index.numel:
         require(points, "the indexed axis is empty")
-        raise BadIndex("index out of range: the indexed axis has length 0")
+        raise EmptyAxis("index out of range: the indexed axis has length 0", index.slot)
 
 
 def result_like(out: Operand | None, base: Operand) -> Operand:

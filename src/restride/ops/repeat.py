@@ -31,10 +31,10 @@ def repeat_bytes(source: Tensor, repeats: Sequence[int]) -> int:
     return source.nbytes * prod(repeats)
 
 
-def run_ids(out: Operand | None, counts: Operand, ends: Operand, least: Operand, size: int) -> Lowering:
-    result = result_of(out, (size,), counts.dtype)
+def run_ids(out: Operand | None, counts: Operand, ends: Operand, least: Operand, shape: Sequence[int]) -> Lowering:
+    result = result_of(out, shape, counts.dtype)
     runs = Runs(ends.view().strided(()), ends.numel, least.view().strided(()))
-    return Lowering(result, [Transfer((size,), result.view().strided((1,)), (), runs=runs)])
+    return Lowering(result, [Transfer(result.shape, result.view().strided((1,)), (), runs=runs)])
 
 
 def run_ids_arguments(counts: Tensor, size: int | None = None) -> tuple[Any, ...]:
@@ -46,7 +46,7 @@ def run_ids_arguments(counts: Tensor, size: int | None = None) -> tuple[Any, ...
         require(not counts.is_meta, "the counts have no values")
         size = int(ends[-1].where(least >= 0, -1))
         require(size >= 0, "a count is negative")
-    return counts, ends, least, size
+    return counts, ends, least, [size]
 
 
 def run_ids_bytes(counts: Tensor, size: int | None = None) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from restride.ir.symbols import gcd
 from restride.ir.transfer import Index, View
 from restride.ops.operand import Operand, broadcast_shape, expanded_strides, require, require_index
 
@@ -71,7 +72,7 @@ class Walk(NamedTuple):
     def numbering(self, tensor: Operand) -> tuple[View, tuple[Index, ...]]:
         """The tensor's view, and the indices that lead along its special axis."""
         strides = {a: tensor.strides[a] for ids in self.ids for a in ids.axes if tensor.shape[a] > 1}
-        unit, special = math.gcd(*strides.values()), self.special_axis
+        unit, special = gcd(*strides.values()), self.special_axis
         walked = [unit * (axis == special) if a is None else tensor.strides[a] for axis, a in enumerate(self.follows)]
         steps = {axis: stride // (unit or 1) for axis, stride in strides.items()}
         return tensor.view(walked), tuple(self._index(ids, tensor.shape, steps) for ids in self.ids)

@@ -9,7 +9,7 @@ from restride.planner.entries import column_axes, entry_axes, feature_axes, in_p
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.tiles import threads
 
-MIN_OWNER_SCAN = 256  # shorter indices share the kernel of this length
+MIN_OWNER_SCAN = 256  # an entry for every lane
 OWNER_VECTOR = 8  # columns per thread: one access of the 16-bit floats that this schedule mostly serves
 NARROW_COLUMNS = 16  # a sector of those
 ENTRIES_PER_LANE = 32  # at most: each has a bit of one word
@@ -30,7 +30,7 @@ def owner_tiling(backend: Backend, transfer: Transfer) -> Tiling | None:
 def plan_owners(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
     """A short index needs no sort: each entry reads all of it to find the others with its id."""
     rule = plan.backend.owners
-    span = max(power_above(transfer.count(tiling.rows)), MIN_OWNER_SCAN)
+    span = max(power_above(plan.backend.max_owner_entries), MIN_OWNER_SCAN)  # indices of every length share a kernel
     narrow = min(tiling.width, NARROW_COLUMNS)
     options = {
         "span": span,

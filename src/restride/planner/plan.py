@@ -8,6 +8,7 @@ from typing import NamedTuple
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import INT32_LIMIT, ceil_div
 from restride.ir.dtypes import DType
+from restride.ir.symbols import largest
 from restride.ir.transfer import SCRATCH, Transfer, View
 
 SCRATCH_ALIGNMENT = 256  # no two scratch arrays share a cache line
@@ -86,11 +87,11 @@ class Launch:
         shifted = (
             abs(w.start) + w.length + 2 * self.transfer.shape[a] for a, w in enumerate(self.transfer.windows) if w
         )
-        return max(*counts, *shifted, *self.transfer.shape, *self.numbers.values()) >= INT32_LIMIT
+        return largest(*counts, *shifted, *self.transfer.shape, *self.numbers.values()) >= INT32_LIMIT
 
     @property
     def wide_offsets(self) -> bool:
-        return self.wide_counts or max(self.transfer.reach(), self.reach) >= INT32_LIMIT
+        return self.wide_counts or largest(self.transfer.reach(), self.reach) >= INT32_LIMIT
 
 
 class Measure(NamedTuple):

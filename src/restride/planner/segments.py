@@ -7,6 +7,7 @@ from restride.backends.profile import Backend
 from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.dtypes import accumulator
 from restride.ir.simplify import lanes
+from restride.ir.symbols import largest
 from restride.ir.transfer import Transfer, View, dense_strides
 from restride.planner.entries import (
     column_axes,
@@ -83,9 +84,9 @@ def _chunks(plan: Plan, segments: Launch, runs: Runs, chunk: int) -> tuple[list[
     length, longest, reach = transfer.count(segments.tiling.rows), rivals(transfer), 0
     options = {"chunk": chunk, "depth": min(plan.backend.chunk_depth, chunk)}
     while longest > 2 * chunk:
-        length, longest = length // chunk, longest // chunk
+        length, longest = length // chunk, ceil_div(longest, chunk)
         size = length * transfer.count(features)
-        reach = max(reach, size)
+        reach = largest(reach, size)
         level = plan.scratch(accumulator(transfer.target.dtype), size, strides)
         views = {**runs._asdict(), "totals": level, **({"below": levels[-1]} if levels else {})}
         levels.append(level)

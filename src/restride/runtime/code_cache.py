@@ -15,7 +15,9 @@ from typing import Any
 
 from restride.kernels.emitter import Kernel
 
-OUR_FILES = re.compile(r"restride_\w+_[0-9a-f]{16}\.py(\.\w+\.tmp)?")
+OUR_FILES = re.compile(r"restride_\w+_[0-9a-f]{16}\.(py|so)(\.\w+\.tmp)?")
+
+logger = logging.getLogger("restride")
 
 _loaded: dict[str, Any] = {}
 _lock = threading.Lock()
@@ -54,9 +56,9 @@ def _import(kernel: Kernel) -> Any:
     source = kernel.source
     path = directory() / f"{kernel.name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     try:
-        _store(path, source.encode())
+        store(path, source.encode())
     except OSError as error:
-        logging.getLogger("restride").info("cannot write %s: %s", path, error)
+        logger.info("cannot write %s: %s", path, error)
     # The file is for people, profilers and asserts. Python and Triton get the text from memory, so
     # nothing that happens to the file, here or in another process, can change what runs.
     linecache.cache[str(path)] = (len(source), None, source.splitlines(keepends=True), str(path))
@@ -66,7 +68,7 @@ def _import(kernel: Kernel) -> Any:
     return getattr(module, kernel.name)
 
 
-def _store(path: Path, content: bytes) -> None:
+def store(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):
         if path.read_bytes() == content:
             return

@@ -1,20 +1,18 @@
 """`Program`: a plan made ready to run, again and again, on buffers of one signature."""
 
-import contextlib
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from restride.ir.transfer import RESULT, TABLE, View
-from restride.kernels.addressing import triton_type
-from restride.kernels.emitter import BoundKernel, bind
-from restride.planner.plan import Plan
-from restride.runtime import code_cache, private
-
-# Asserts need `debug`, which would also check every integer operation for overflow.
-COMPILE_OPTIONS = {"debug": True, "sanitize_overflow": False}
+from restride.backends import detect
+from restride.ir.transfer import RESULT, TABLE, VECTOR_BYTES
+from restride.kernels.emitter import BoundKernel
+from restride.planner.plan import Measure
+from restride.runtime import compiler
 
 INLINE_COPY_BYTES = 64 << 10
 
@@ -29,14 +27,30 @@ def allocate(
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
+class Blueprint(NamedTuple):
+    """What is left of a plan once its kernels are written."""
+
+    schedule: str
+    kernels: tuple[BoundKernel, ...]
+    scratch_bytes: int
+    measures: Measure | None
+
+
 class Program:
-    def __init__(self, plan: Plan, device: torch.device, deterministic: bool) -> None:
-        self.schedule, self.measures = plan.schedule, plan.measure
-        self._device, self._deterministic, self._scratch_bytes = device, deterministic, plan.scratch_bytes
-        self._steps = [_Launcher(bind(step, plan.backend.max_programs), device) for step in plan.steps]
-        module = torch.get_device_module(device)
-        shared = device.type != "cpu" and module.device_count() > 1
-        self._current_device = module.current_device if shared else None
+    """Every kernel is compiled before the first runs, so one that fails leaves the operands as they were."""
+
+    def __init__(self, blueprint: Blueprint, starts: Sequence[int], device: torch.device, deterministic: bool) -> None:
+        """`starts` are addresses that the result and the call's tensors might have."""
+        self.schedule, kernels, self._scratch_bytes, self.measures = blueprint
+        self.device, self.deterministic = device, deterministic
+        self.least_bytes: int | None = None  # noted here by the first record that works it out
+        self._interpreted, self._current_device = _habits(device)
+        starts, self._steps = (*starts, 0, 0, 0), []
+        for bound in kernels:
+            places = [(view.slot, view.offset) for view in bound.pointers]
+            aligned = tuple([(starts[slot] + offset) % VECTOR_BYTES == 0 for slot, offset in places])
+            table = bound.pieces and ([(view.slot, view.offset) for view in bound.pieces], array("q", bound.table))
+            self._steps.append((compiler.compiled(bound, aligned, device), bound, places, table))
 
     def __call__(
         self, tensors: list[Tensor], addresses: list[int], make: Callable[[int], Tensor] | None = None
@@ -46,15 +60,18 @@ class Program:
         If the plan `measures` its result, `make` is given the bytes and provides it.
         """
         # Triton launches on the current device, whatever the tensors' is.
-        if self._current_device and self._current_device() != self._device.index:
-            with torch.get_device_module(self._device).device(self._device):
+        if self._current_device and self._current_device() != self.device.index:
+            with detect.module_of(self.device).device(self.device):
                 return self(tensors, addresses, make)
         scratch = tensors[0]
         if self._scratch_bytes:
-            scratch = allocate((self._scratch_bytes,), (1,), torch.uint8, self._device, self._deterministic)
+            scratch = allocate((self._scratch_bytes,), (1,), torch.uint8, self.device, self.deterministic)
+            addresses += (0, scratch.data_ptr())
+        else:
+            addresses += (0, 0)
         tensors += (scratch, scratch)
-        addresses += (0, scratch.data_ptr())
         for step in self._steps:
+            launch, bound, places, table = step
             if make and self.measures and step is self._steps[-1]:
                 rows, row_bytes = self.measures
                 count = int(scratch[rows.offset : rows.offset + rows.dtype.size].view(torch.int64))
@@ -62,53 +79,26 @@ class Program:
                 addresses[RESULT] = tensors[RESULT].data_ptr()
                 if not count:
                     break
-            step(tensors, addresses)
+            if table:
+                tensors[TABLE] = self._upload(array("q", [addresses[slot] + at for slot, at in table[0]]) + table[1])
+                addresses[TABLE] = tensors[TABLE].data_ptr()
+            if self._interpreted:
+                pointers = [compiler.pointer(tensors[view.slot], view) for view in bound.pointers]
+            else:
+                pointers = [addresses[slot] + offset for slot, offset in places]
+            launch(bound.programs, *pointers, *bound.scalars)
         return tensors[RESULT]
 
-
-class _Launcher:
-    def __init__(self, bound: BoundKernel, device: torch.device) -> None:
-        self._bound, self._device = bound, device
-        self._places = [(view.slot, view.offset) for view in bound.pointers]
-        self._pieces = [(view.slot, view.offset) for view in bound.pieces]
-        self._table = array("q", bound.table)
-        self._relaunch: Callable[..., None] | None = None
-
-    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> None:
-        if self._pieces:
-            tensors[TABLE] = self._upload_table(addresses)
-            addresses[TABLE] = tensors[TABLE].data_ptr()
-        if self._relaunch:
-            self._relaunch(*[addresses[slot] + offset for slot, offset in self._places], *self._bound.scalars)
-        else:
-            self._launch(tensors)
-
-    def _upload_table(self, addresses: list[int]) -> Tensor:
-        entries = array("q", [addresses[slot] + offset for slot, offset in self._pieces]) + self._table
+    def _upload(self, entries: "array[int]") -> Tensor:
         table = torch.frombuffer(entries, dtype=torch.int64)
-        if self._device.type == "cpu":
+        if self._interpreted:
             return table
         # A short copy rides in the command stream. A longer one waits for the device unless it is pinned.
-        return (table if table.nbytes <= INLINE_COPY_BYTES else table.pin_memory()).to(self._device, non_blocking=True)
-
-    def _launch(self, tensors: list[Tensor]) -> None:
-        """The ordinary way, which compiles if it must."""
-        import triton
-        import triton.language as tl
-
-        bound, interpreted = self._bound, self._device.type == "cpu"
-        pointers = [
-            triton.reinterpret(_first_byte(tensors[view.slot], view), getattr(tl, triton_type(view.dtype.name)))
-            for view in bound.pointers
-        ]
-        kernel = code_cache.load(bound.kernel)[(bound.programs,)]
-        with private.interpreting() if interpreted else contextlib.nullcontext():
-            compiled = kernel(*pointers, *bound.scalars, num_warps=bound.warps, **COMPILE_OPTIONS)
-        if not interpreted:
-            self._relaunch = private.relauncher(compiled, bound.programs, self._device.index)
+        return (table if table.nbytes <= INLINE_COPY_BYTES else table.pin_memory()).to(self.device, non_blocking=True)
 
 
-def _first_byte(tensor: Tensor, view: View) -> Tensor:
-    """A tensor that starts where `view` does, whatever the types: Triton takes only its address."""
-    start = int(tensor.storage_offset()) * tensor.element_size() + view.offset
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (1,), (1,))
+@cache
+def _habits(device: torch.device) -> tuple[bool, Callable[[], int] | None]:
+    """Whether its kernels are interpreted, and how to tell the current device if there could be another."""
+    module, interpreted = detect.module_of(device), device.type == "cpu"
+    return interpreted, None if interpreted or module.device_count() < 2 else module.current_device

@@ -42,6 +42,10 @@ def is_ordinary(tensor: Tensor, key: str) -> bool:
     return bool(found.highestPriorityTypeId() == torch._C._dispatch_key_parse(key))
 
 
+def key_number(key: str) -> int:
+    return int(torch._C._dispatch_key_parse(key).value)
+
+
 def unregister(library: torch.library.Library) -> None:
     """Take a library's kernels out of the dispatcher. Dropping the last reference does the same, later."""
     getattr(library, "_destroy", lambda: None)()
@@ -69,13 +73,12 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
-def leave_graph() -> None:
-    """If torch.compile is tracing through the caller, make it stop and call the caller as it is."""
-    if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break()
+def is_tracing() -> bool:
+    """Whether tensors are torch.compile's or torch.export's stand-ins, which have no values."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-def relauncher(compiled: Any, programs: int, device: int) -> Callable[..., None] | None:
+def relauncher(compiled: Any, device: int) -> Callable[..., None] | None:
     """A launch that takes plain addresses and skips Triton's checks, which cost more than the launch.
 
     Whoever keeps it must pass arguments of the same types and alignments. None if Triton has no such path.
@@ -88,7 +91,7 @@ def relauncher(compiled: Any, programs: int, device: int) -> Callable[..., None]
     except AttributeError:
         return None
 
-    def launch(*arguments: int) -> None:
+    def launch(programs: int, *arguments: int) -> None:
         run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
 
     return launch

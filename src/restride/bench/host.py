@@ -1,0 +1,114 @@
+"""What a call costs the host when something about it is new: its shape, its kernel, or the whole process."""
+
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import restride
+from restride.bench.inputs import BF16, device, ids, rand
+from restride.bench.report import ShapesResult
+from restride.dispatch.call import PLANS
+from restride.runtime import compiler
+
+SHAPES, TOKENS, HIDDEN = 1000, 8192, 256
+SPARE_BYTES = 256 << 20
+
+Maker = Callable[[int], tuple[Any, ...]]  # a function and its arguments, for one size
+
+
+def _cache(length: int) -> Tensor:
+    return rand(2, 8, length, 128, dtype=BF16)
+
+
+def _tokens(count: int = TOKENS, width: int = HIDDEN) -> Tensor:
+    return rand(count, width, dtype=BF16)
+
+
+def _accumulate(base: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
+    return base.index_put_(indices, values, accumulate=True)
+
+
+GROWING: dict[str, Maker] = {
+    "kv.cat": lambda n: (torch.cat, [_cache(n), _cache(1)], 2),
+    "kv.repeat_interleave": lambda n: (torch.repeat_interleave, _cache(n), 4, 1),
+    "kv.repeat": lambda n: (Tensor.repeat, _cache(n), (1, 4, 1, 1)),
+    "kv.index_select": lambda n: (torch.index_select, _cache(n), 0, ids(2, 2)),
+    "kv.gather": lambda n: (torch.gather, _cache(n), 2, ids(n, 2, 8, (n + 1) // 2, 1).expand(-1, -1, -1, 128)),
+    "kv.pad": lambda n: (torch.nn.functional.pad, _cache(n), (0, 0, 0, 1024 - n)),
+}
+RANDOM: dict[str, Maker] = {
+    "experts.index": lambda n: (Tensor.__getitem__, _tokens(), ids(TOKENS, n)),
+    "experts.index_add": lambda n: (Tensor.index_add_, _tokens(), 0, ids(TOKENS, n), _tokens(n)),
+    "experts.index_put": lambda n: (_accumulate, _tokens(), (ids(TOKENS, n),), _tokens(n)),
+    "experts.index_put_pairs": lambda n: (
+        _accumulate,
+        _tokens(width=8),
+        (ids(TOKENS, n), ids(8, n)),
+        rand(n, dtype=BF16),
+    ),
+}
+SEQUENCES = GROWING | RANDOM
+
+
+def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
+    """Each size is called twice, and what the first call takes over the second is the planning, unless it compiled."""
+    sizes = range(1, count + 1) if name in GROWING else random.Random(0).sample(range(1, TOKENS + 1), count)
+    extras, repeats = [], []
+    PLANS.clear()
+    compiler.COMPILED.clear()
+    torch.empty(SPARE_BYTES, dtype=torch.uint8, device=device())  # or growing results would time the allocator
+    with restride.use(min_bytes=0):
+        for size in sizes:
+            function, *args = SEQUENCES[name](size)
+            kernels = len(compiler.COMPILED)
+            first, second = (_host_us(function, args) for _ in range(2))
+            if len(compiler.COMPILED) == kernels:
+                extras.append(first - second)
+                repeats.append(second)
+    times = (statistics.median(extras), statistics.mean(extras), statistics.median(repeats))
+    return ShapesResult(name, count, len(compiler.COMPILED), *(round(us, 1) for us in times))
+
+
+def first_calls() -> dict[str, dict[str, float]]:
+    """Seconds for each first step of a new process: with empty caches, and then with those that it left."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {**os.environ, "RESTRIDE_CACHE_DIR": f"{folder}/restride", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        command = [sys.executable, "-m", __name__]
+        return {
+            state: json.loads(subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE).stdout)
+            for state in ("cold", "warm")
+        }
+
+
+def _host_us(function: Callable[..., Any], args: list[Any]) -> float:
+    start = time.perf_counter()
+    function(*args)
+    return (time.perf_counter() - start) * 1e6
+
+
+def _first_steps() -> dict[str, float]:
+    table, index = rand(100_000, 256), ids(100_000, 500_000)
+    rows = table[index]
+    steps: dict[str, Callable[[], object]] = {
+        "enable": restride.enable,
+        "index_select": lambda: table.index_select(0, index),
+        "contiguous": lambda: table.T.contiguous(),
+        "index_add": lambda: table.index_add(0, index, rows),
+    }
+    wait = torch.get_device_module(device()).synchronize
+    wait()
+    return {name: round(_host_us(lambda step=step: (step(), wait()), []) / 1e6, 3) for name, step in steps.items()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_first_steps()))

@@ -1,0 +1,93 @@
+"""Timing and checking whole steps of a model, with restride and without."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+import restride
+from restride.bench import inputs
+from restride.bench.models import Step
+from restride.bench.report import ModelResult
+
+LEAST_ROUNDS, SECONDS = 11, 6.0  # a quick model gets more rounds, since the host's noise does not shrink with it
+NOISE_FACTOR = 2  # two runs of PyTorch differ by their noise; a third may be this much further off and still match
+FP32_ERROR = 1e-6
+AS_NEAR = 1.05  # where other operators' roundings outweigh ours, the two distances from float64 differ by chance
+
+
+def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tiny: bool = False) -> ModelResult:
+    torch.manual_seed(0)
+    step = build(tiny)
+    with _determinism(step.deterministic):
+        stock = _outcome(step)
+        noise = _distance(_outcome(step), stock)
+        with restride.use(min_bytes=min_bytes), restride.record() as calls:
+            ours = _outcome(step)
+        times = [] if tiny else _rounds(step, min_bytes)
+    served, handed_back = (
+        sum(tally.served for tally in calls.values()),
+        sum(sum(tally.handed_back.values()) for tally in calls.values()),
+    )
+    result = ModelResult(name, served, handed_back, _distance(ours, stock), noise)
+    if times:
+        result.stock_ms, result.restride_ms = (round(statistics.median(own), 2) for own in zip(*times, strict=True))
+        ratios = statistics.quantiles([before / after for before, after in times], n=4)
+        result.rounds, result.speedups = len(times), [round(ratio, 3) for ratio in ratios]
+    if result.error and step.model.training:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            exact = _outcome(replace(step, model=step.model.double(), inputs=tuple(x.double() for x in step.inputs)))
+            result.float64_errors = {"restride": _distance(ours, exact), "eager": _distance(stock, exact)}
+    far = result.float64_errors
+    nearer = far is not None and far["restride"] <= AS_NEAR * far["eager"]
+    if not nearer and result.error > max(NOISE_FACTOR * noise, FP32_ERROR):
+        result.problem = f"wrong: {result.error:.1e} from PyTorch's outputs and gradients"
+    return result
+
+
+def _rounds(step: Step, min_bytes: int | None) -> list[tuple[float, float]]:
+    times: list[tuple[float, float]] = []
+    end = time.perf_counter() + SECONDS
+    while len(times) < LEAST_ROUNDS or time.perf_counter() < end:
+        stock = _milliseconds(step)
+        with restride.use(min_bytes=min_bytes):
+            times.append((stock, _milliseconds(step)))
+    return times
+
+
+def _milliseconds(step: Step) -> float:
+    """Of the second of two steps."""
+    wait = torch.get_device_module(inputs.device()).synchronize
+    step()
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return (time.perf_counter() - start) * 1e3
+
+
+def _outcome(step: Step) -> list[Tensor]:
+    """A loss says nothing of the backward pass, so the gradients count too."""
+    return [step(), *(weight.grad.data for weight in step.model.parameters() if weight.grad is not None)]
+
+
+def _distance(got: list[Tensor], want: list[Tensor]) -> float:
+    """Relative, over all the tensors together, and at most 1."""
+    apart = math.hypot(*(float((one.double() - other).norm()) for one, other in zip(got, want, strict=True)))
+    distance = apart / math.hypot(*(float(tensor.double().norm()) for tensor in want))
+    return float(f"{distance:.2e}") if distance < 1 else 1.0
+
+
+@contextlib.contextmanager
+def _determinism(wanted: bool) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(wanted)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)

@@ -1,0 +1,74 @@
+"""`check="raise"`: finding on the host, before a call starts, what would fail an assert on the device."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from restride.dispatch.arguments import split_arguments
+from restride.dispatch.call import is_capturing, lower
+from restride.errors import BadIndex, EmptyAxis
+from restride.ir.transfer import RESULT, Index, Transfer
+from restride.ops import Operator
+
+
+def check(operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
+    """The lowering knows each index's bound, so this knows no operator. Waits for the device."""
+    tensors = split_arguments(args)[0]
+    if not tensors or is_capturing(tensors[0].device):
+        return
+    try:
+        transfers = lower(operator, args, out).transfers
+    except EmptyAxis as empty:
+        problems = [_bad_id(tensors[empty.slot - 1], 0, wraps=False)]
+    else:
+        slots = [tensors[RESULT] if out is None else out, *tensors]
+        indices: dict[int, Index] = {index.view.slot: index for t in transfers for index in t.indices}
+        problems = [_bad_id(slots[slot], prod(index.lengths), index.wraps) for slot, index in indices.items()]
+        problems += [_bad_count(transfer, slots) for transfer in transfers]
+    if problem := next(filter(None, problems), None):
+        raise BadIndex(f"{operator.name}(): {problem}")
+
+
+def _bad_id(ids: Tensor, bound: int, wraps: bool) -> str | None:
+    least = -bound * wraps
+    # An expanded index is looked at once. Its first bad id lies at 0 on those axes.
+    stored = ids.as_strided(
+        [n if stride else min(n, 1) for n, stride in zip(ids.shape, ids.stride(), strict=True)], ids.stride()
+    )
+    if not stored.numel():
+        return None
+    lowest, highest = torch.stack(torch.aminmax(stored)).tolist()
+    if least <= lowest and highest < bound:
+        return None
+    stored = stored.long()
+    position = _first((stored < least) | (stored >= bound))
+    return f"index {int(stored[position])} at position {list(position)} is out of bounds for a size of {bound}"
+
+
+def _bad_count(transfer: Transfer, slots: Sequence[Tensor]) -> str | None:
+    if runs := transfer.runs:
+        counts, total = slots[1], int(slots[runs.ends.slot][-1])
+        if int(slots[runs.least.slot]) < 0:
+            position = _first(counts < 0)
+            return f"count {int(counts[position])} at position {list(position)} is negative"
+        return (
+            None
+            if total == transfer.shape[0]
+            else f"the counts add up to {total}, and output_size is {transfer.shape[0]}"
+        )
+    if transfer.mask and transfer.mask.capacity is not None:
+        mask, source = slots[transfer.mask.view.slot], slots[-1]
+        chosen = int(mask.count_nonzero()) * prod(transfer.shape[:-1]) // max(mask.numel(), 1)
+        return (
+            None
+            if chosen <= source.numel()
+            else f"the mask chooses {chosen} elements, and the source has {source.numel()}"
+        )
+    return None
+
+
+def _first(flags: Tensor) -> tuple[int, ...]:
+    return tuple(map(int, torch.unravel_index(flags.flatten().byte().argmax(), flags.shape)))

@@ -1,0 +1,71 @@
+"""Turning generated kernels into launches, once each, and remembering those that do not compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from restride.backends import detect
+from restride.errors import CompileFailed
+from restride.ir.transfer import VECTOR_BYTES, View
+from restride.kernels.addressing import triton_type
+from restride.kernels.emitter import BoundKernel
+from restride.runtime import code_cache, private
+
+# Asserts need `debug`, which would also check every integer operation for overflow.
+COMPILE_OPTIONS = {"debug": True, "sanitize_overflow": False}
+
+# Takes the number of programs, then the pointers and the scalars. A pointer is an address, or interpreted a tensor.
+Launch = Callable[..., None]
+
+# A kernel that failed has its reason here.
+COMPILED: dict[tuple[object, ...], Launch | str] = {}
+
+
+def compiled(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Launch:
+    """Triton compiles in which pointers are `aligned` to a vector, and a launch checks nothing."""
+    key = bound.kernel.source, bound.warps, bound.types, aligned, device
+    if (launch := COMPILED.get(key)) is None:
+        try:
+            launch = _interpreted(bound) if device.type == "cpu" else _compile(bound, aligned, device)
+        except Exception as error:
+            last_line = [type(error).__name__, *str(error).strip().splitlines()][-1]
+            launch = f"{bound.kernel.name} failed to compile: {last_line.strip()}"
+            code_cache.logger.info("%s", launch, exc_info=True)
+        COMPILED[key] = launch
+    if isinstance(launch, str):
+        raise CompileFailed(launch)
+    return launch
+
+
+def pointer(tensor: torch.Tensor, view: View) -> Any:
+    """What Triton takes for a pointer to where `view` starts, whatever the tensor's own type."""
+    import triton
+    import triton.language as tl
+
+    start = int(tensor.storage_offset()) * tensor.element_size() + view.offset
+    first = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (1,), (1,))
+    return triton.reinterpret(first, getattr(tl, triton_type(view.dtype.name)))
+
+
+def _compile(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Launch:
+    spare = torch.empty(VECTOR_BYTES, dtype=torch.uint8, device="cpu")
+    stand_ins = [
+        pointer(spare, view._replace(offset=not known)) for view, known in zip(bound.pointers, aligned, strict=True)
+    ]
+    with detect.module_of(device).device(device):
+        kernel = code_cache.load(bound.kernel).warmup(
+            *stand_ins, *bound.scalars, grid=(1,), num_warps=bound.warps, **COMPILE_OPTIONS
+        )
+        kernel[1, 1, 1]  # loads it, which fails if the device is too small for it
+    return private.relauncher(kernel, device.index) or (lambda programs, *arguments: kernel[programs, 1, 1](*arguments))
+
+
+def _interpreted(bound: BoundKernel) -> Launch:
+    function, warps = code_cache.load(bound.kernel), bound.warps
+
+    def launch(programs: int, *arguments: Any) -> None:
+        with private.interpreting():
+            function[(programs,)](*arguments, num_warps=warps, **COMPILE_OPTIONS)
+
+    return launch

@@ -1,0 +1,1 @@
+"""Showing the work: counting calls, and running PyTorch beside them."""

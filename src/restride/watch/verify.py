@@ -1,0 +1,83 @@
+"""Whether a served call's result is PyTorch's, allowing only for what PyTorch itself leaves open."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from restride.dispatch.call import Call
+from restride.ir.reduction import EXTREMES, WRITE
+from restride.ir.transfer import Transfer
+from restride.watch.rerun import Rerun
+
+ROUNDINGS = 64  # of the largest term or total, in the accumulator's type, which any order of summing may be off by
+SCATTER = 4  # and times what PyTorch's own sum is off by, which grows with the number of terms
+
+# For each write through an index, the sum that counts the entries sent to each place.
+COUNTS: dict[str, Callable[..., Tensor]] = {
+    "scatter": lambda zeros, one, dim, index, *_: zeros.scatter_add_(dim, index, one.expand(index.shape)),
+    "index_copy": lambda zeros, one, dim, index, source: zeros.index_add_(dim, index, one.expand(source.shape)),
+    "index_put": lambda zeros, one, indices, *_: torch.ops.aten.index_put_(zeros, indices, one, True),
+    "put": lambda zeros, one, index, *_: zeros.put_(index, one.expand(index.shape), True),
+}
+
+
+class Expectation:
+    """Made before the call runs, since that may overwrite what PyTorch needs. Raises what PyTorch raises."""
+
+    def __init__(self, call: Call, transfers: list[Transfer], rerun: Rerun) -> None:
+        self._call, self._stock = call, rerun.prepared(rerun.stock)()
+        reductions = {"sum" if t.folds else t.update.reduction for t in transfers if t.folds or t.update}  # type: ignore[union-attr]
+        self._writes = WRITE.reduction in reductions and call.operator.name in COUNTS
+        self._reduces = bool(reductions - {WRITE.reduction})
+        inexact = self._stock.is_floating_point() or self._stock.is_complex()
+        self._bounds = self._rounding(rerun) if inexact and reductions - {WRITE.reduction, *EXTREMES} else None
+
+    def problem(self, got: Tensor) -> str | None:
+        want = self._stock
+        for name, ours, theirs in (("shape", got.shape, want.shape), ("dtype", got.dtype, want.dtype)):
+            if ours != theirs:
+                return f"the {name} is {ours}, not {theirs}"
+        strides = zip(got.shape, got.stride(), want.stride(), strict=True)
+        if got.numel() and self._call.out is None and any(n > 1 and ours != theirs for n, ours, theirs in strides):
+            return f"the strides are {got.stride()}, not {want.stride()}"
+        wrong = self._wrong(got)
+        if not (count := int(wrong.count_nonzero())):
+            return None
+        first = tuple(map(int, torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)))
+        values = f"{got[first].item()}, not {want[first].item()}"
+        return f"{count:,} of {got.numel():,} elements, first at {list(first)}: {values}"
+
+    def _wrong(self, got: Tensor) -> Tensor:
+        want = self._stock
+        if self._reduces:  # which NaN or which zero wins is open
+            wrong = (got != want) & ~(got.isnan() & want.isnan())
+        else:
+            wrong = (_bytes(got) != _bytes(want)).any(-1)
+        if self._bounds:
+            exact, noise = self._bounds
+            near = (got - exact).abs() <= torch.finfo(got.dtype).eps * exact.abs() + noise
+            wrong &= ~near & (got != exact.to(got.dtype))
+        if self._writes and wrong.any():  # and so is which of several writes wins
+            zeros, (_, *args) = torch.zeros(got.shape, dtype=torch.int32, device=got.device), self._call.args
+            wrong &= COUNTS[self._call.operator.name](zeros, zeros.new_ones(()), *args) < 2
+        return wrong
+
+    def _rounding(self, rerun: Rerun) -> tuple[Tensor, Any]:
+        """The float64 result, and how far a sum in our accumulator's type may be from it."""
+        exact = rerun.prepared(rerun.stock, torch.float64)()
+        accumulator = torch.promote_types(self._stock.dtype.to_real(), torch.float32)
+        rounded = self._stock if accumulator == self._stock.dtype else rerun.prepared(rerun.stock, accumulator)()
+        terms = [tensor for tensor in self._call.tensors if tensor.is_floating_point() or tensor.is_complex()]
+        scale = max(map(_largest, (exact, *terms)))
+        return exact, ROUNDINGS * torch.finfo(accumulator).eps * scale + SCATTER * _largest(rounded - exact)
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.detach().abs().nan_to_num_(0, 0, 0).max()) if tensor.numel() else 0.0
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """With one more axis, over each element's bytes."""
+    return tensor.as_strided((*tensor.shape, 1), (*tensor.stride(), 1)).view(torch.uint8)
