@@ -9,8 +9,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-_cache = tempfile.TemporaryDirectory(prefix="restride-tests-")
-os.environ["RESTRIDE_CACHE_DIR"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share it, and so build the gate once
+    _cache = tempfile.TemporaryDirectory(prefix="restride-tests-")
+    os.environ["RESTRIDE_CACHE_DIR"] = _cache.name
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for models in deterministic mode
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("harness")
 

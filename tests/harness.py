@@ -55,7 +55,6 @@ WRITABLE = [name for name in LAYOUTS if name != "expanded"]
 @contextlib.contextmanager
 def logged():
     """The log of the block, without the copies that PyTorch and the tests make all along and that stay PyTorch's."""
-    gate.forget()
     with measure.logged() as lines:
         try:
             yield lines
@@ -75,6 +74,7 @@ def served(schedule=None):
 def forget_plans():
     PLANS.clear()
     RECIPES.clear()
+    gate.forget()
 
 
 @contextlib.contextmanager

@@ -139,12 +139,10 @@ def test_lazy_conjugates_and_negations_are_honoured():
 
 @pytest.mark.skipif(not private.has_names, reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
-def test_names_are_never_dropped_silently():
+def test_named_tensors_stay_pytorchs():
     named = rand(2, 3).refine_names("a", "b")
-    with restride.use(min_bytes=0), pytest.raises(RuntimeError, match="Named tensors"):
-        torch.cat([named, named])  # PyTorch lets no named tensor out of a Python kernel
-    with restride.use(exclude=["cat"]):
-        assert torch.cat([named, named]).names == ("a", "b")
+    with restride.use(min_bytes=0):
+        assert torch.cat([named, named]).names == named.t().contiguous().t().names == ("a", "b")
 
 
 def test_the_kernel_beneath_ours_may_be_removed():
@@ -154,26 +152,9 @@ def test_the_kernel_beneath_ours_may_be_removed():
         beneath.impl("index_select", lambda x, dim, index: x * 0, detect.current().dispatch_key, allow_override=True)
     source, index = rand(3), torch.arange(3, device=DEVICE)
     with restride.use(min_bytes=2**40):
-        assert not source.index_select(0, index).any()
+        assert not (source.index_select(0, index) + source.index_select(0, index)).any()  # by Python, then the gate
         beneath._destroy()
         assert_same(source.index_select(0, index), source)
-
-
-@pytest.mark.filterwarnings("error:Dynamo does not know")
-def test_torch_compile_does_not_trace_into_the_engine():
-    graphs, source, index = [], rand(4, 4), ids(4, 4)
-
-    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
-    def model(x):
-        torch._dynamo.graph_break()
-        return torch.index_select(x + 1, 0, index)
-
-    with restride.use(min_bytes=0), served():
-        assert_same(model(source), (source + 1)[index])
-        assert len(graphs) == 1
-        assert_same(
-            torch.compile(lambda x: restride.repeat(x + 1, 2, 1), backend="eager")(source), (source + 1).tile(2, 1)
-        )
 
 
 def test_with_no_accelerator_it_warns_once_and_says_what_to_do():

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from catalogue import MASKED, SMALL_GROUPS
-from harness import DEVICE, DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, ids, profile, rand, served
+from harness import DEVICE, DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, ids, profile, python, rand, served
 
 import restride
 from restride.dispatch.call import PLANS
@@ -82,6 +82,16 @@ def test_a_short_source_raises_and_nothing_is_written(shape, available):
     with pytest.raises(RuntimeError, match="chooses more elements than the source has"):
         restride.masked_scatter_(target, mask(shape[0], 1, percent=100), torch.ones(available))
     assert not target.any()
+
+
+@pytest.mark.gpu
+def test_a_short_source_fails_a_device_assert():
+    script = (
+        "import torch, restride, harness as h; restride.masked_scatter_(h.rand(99), h.rand(99) < 9, h.rand(98)).cpu()"
+    )
+    done = python("-c", script)
+    assert "chooses more elements than the source has" in done.stdout + done.stderr
+    assert done.returncode != 0 and "device-side assert" in done.stderr
 
 
 def cost(function):

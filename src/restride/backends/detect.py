@@ -21,6 +21,7 @@ INTERPRETER = replace(
     name="interpreter",
     device_type="cpu",
     dispatch_key="CPU",
+    driver=None,
     min_bytes=0,
     min_bytes_per_input=0,
     # Each program takes milliseconds here, and these two decide how many some schedules have.

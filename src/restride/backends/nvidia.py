@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from restride.backends.profile import Backend, Tile
+from restride.backends.profile import Backend, Driver, Tile
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -12,6 +12,7 @@ PROFILE = Backend(
     name="nvidia",
     device_type="cuda",
     dispatch_key="CUDA",
+    driver=Driver(("libcuda.so.1", "cuLaunchKernel"), ("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream")),
     warp_size=32,
     max_warps=32,
     max_programs=2**31 - 1,

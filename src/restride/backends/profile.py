@@ -11,11 +11,19 @@ class Tile(NamedTuple):
     depth: int  # independent accesses that each thread keeps in flight
 
 
+class Driver(NamedTuple):
+    """The library and the name of two C functions, with which the gate launches kernels by itself."""
+
+    launch: tuple[str, str]  # takes what `Driver` in replay.h says
+    current_stream: tuple[str, str]
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str
     device_type: str
     dispatch_key: str
+    driver: Driver | None
 
     # Limits.
     warp_size: int

@@ -17,6 +17,7 @@ import restride
 from restride.bench import inputs
 from restride.bench.case import Case, stored
 from restride.bench.report import Result, Timing
+from restride.runtime import gate
 
 PEERS = ("eager", "compile", "flaggems")
 GEMS_FAMILY = re.compile("gather|scatter|index|embedding|repeat|tile|cat|stack|flip|roll|pad|copy|contiguous")
@@ -54,6 +55,7 @@ def logged() -> Iterator[list[str]]:
     level = logger.level
     logger.addHandler(listener)
     logger.setLevel(logging.DEBUG)
+    gate.forget()
     try:
         yield lines
     finally:

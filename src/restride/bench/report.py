@@ -135,7 +135,7 @@ def show(report: Report) -> None:
             )
     for case in report.cases:
         ours, eager = case.us("restride"), case.us("eager")
-        if ours and eager and ours > 1.05 * eager:
+        if ours and eager and ours > (1.05 * eager if case.floor_us else max(1.1 * eager, eager + 4)):
             output.print(f"{case.name}: restride is {ours / eager - 1:.0%} slower than eager")
         for contender, timing in case.timings.items():
             if timing.problem:

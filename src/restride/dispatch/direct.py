@@ -199,7 +199,7 @@ def embedding_dense_backward(
 
 def repeat(input: Tensor, *sizes: int | Sequence[int], repeats: Sequence[int] | None = None) -> Tensor:
     """`Tensor.repeat`: the repeats come one by one, or as one sequence."""
-    if bool(sizes) == (repeats is not None):
+    if (len(sizes) > 0) == (repeats is not None):
         raise TypeError("repeat() takes the repeats once: repeat(x, 2, 3) or repeat(x, (2, 3))")
     given: Sequence[Any] = sizes if repeats is None else repeats
     if len(sizes) == 1 and isinstance(sizes[0], Sequence):

@@ -1,10 +1,12 @@
 """Our kernels in PyTorch's dispatcher, each with the stock kernel behind it."""
 
 import contextlib
+import logging
 import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,13 +14,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from restride.dispatch import bounds, routing
-from restride.dispatch.arguments import as_tensor, engine_arguments
+from restride.dispatch.arguments import as_tensor, engine_arguments, split_arguments
 from restride.dispatch.call import Call, logger
 from restride.dispatch.invoke import attempt
 from restride.dispatch.routing import SMALL, Routing
 from restride.errors import CompileFailed, Invalid, Unsupported
 from restride.ops import OPERATORS, Operator
-from restride.ops.operand import require
 from restride.runtime import gate, private
 from restride.watch import record
 from restride.watch.rerun import Rerun
@@ -62,6 +63,9 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
     stock = partial(_call_stock, (overload, f"Autograd{key}" if above_autograd else key))
     checks = rules.checks and operator.indexed
 
+    def may_skip_python() -> bool:
+        return not (rules.checks or (record.OPEN and record.reruns()) or logger.isEnabledFor(logging.DEBUG))
+
     def prepared(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         arguments, out = engine_arguments(operator, overload, args, kwargs)
         if operator.counted_size and operator.counted_size(args, arguments) < rules.min_bytes:
@@ -78,23 +82,34 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
         if checks:
             with record.aside(), contextlib.suppress(Invalid, Unsupported):
                 bounds.check(operator, *engine_arguments(operator, overload, args, kwargs))
-        if reason := rules.refusal(operator, overload, args, kwargs):
-            if not (rules.checks or (record.OPEN and record.reruns())):
-                gate.remember((operator.name, reason))
+        if above_autograd and not _is_ordinary(args[0], key):
+            reason = "a transform, a mode or an unusual tensor"
+        elif reason := rules.refusal(operator, overload, args, kwargs) or "":
+            if may_skip_python():
+                gate.declined(operator.name, reason)
         else:
             try:
                 if above_autograd:
-                    return _with_own_gradient(operator, overload, key, args)
+                    return attempt(operator.name, *engine_arguments(operator, overload, args, kwargs)[0])
                 call = prepared(args, kwargs)
             except _Counted as counted:
                 reason, args = SMALL, counted.args[0]
             except (Invalid, Unsupported) as refusal:
                 reason = _explained(refusal)
             else:
-                if not record.OPEN:
-                    return call.run()
-                rerun = Rerun(lambda *a, **k: prepared(a, k).run(), partial(stock, keyset), args, kwargs, call.out)
-                return record.served(call, call.run, rerun)
+                if record.OPEN:
+                    rerun = Rerun(lambda *a, **k: prepared(a, k).run(), partial(stock, keyset), args, kwargs, call.out)
+                    result = record.served(call, call.run, rerun)
+                else:
+                    result = call.run()
+                if (
+                    may_skip_python()
+                    and "out" not in kwargs
+                    and "grad_input" not in kwargs
+                    and _is_as_given(call, args)
+                ):
+                    gate.served(operator.name, call.program, rules.backend)
+                return result
         logger.debug("%s: pytorch (%s)", operator.name, reason)
         if record.OPEN:
             record.handed_back(operator.name, reason)
@@ -107,14 +122,21 @@ class _Counted(Exception):
     """A mask turned out to choose little. This brings its ids, so that PyTorch need not wait for the count again."""
 
 
-def _with_own_gradient(operator: Operator, overload: str, key: str, args: tuple[Any, ...]) -> Tensor:
+def _is_as_given(call: Call, args: tuple[Any, ...]) -> bool:
+    """Whether adapting the arguments left their tensors alone."""
+    if call.operator.adapt is None:
+        return True
+    given = split_arguments(args)[0]
+    return len(given) == len(call.tensors) and all(map(is_, given, call.tensors))
+
+
+def _is_ordinary(tensor: Tensor, key: str) -> bool:
     """Note [Composites]
     PyTorch has no derivative for an operator that it writes in terms of others, so one that is overridden for a
     device alone silently loses its gradient. It is also overridden above autograd, as a direct call with its own.
+    There it meets every kind of tensor, and takes only those that nothing but autograd wants to see.
     """
-    ordinary = private.is_ordinary(args[0], key) and forward_ad.unpack_dual(args[0]).tangent is None
-    require(ordinary, "a transform or a mode is active")
-    return attempt(operator.name, *engine_arguments(operator, overload, args, {})[0])
+    return private.is_ordinary(tensor, key) and forward_ad.unpack_dual(tensor).tangent is None
 
 
 def _explained(refusal: Exception) -> str:

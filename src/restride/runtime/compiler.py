@@ -1,7 +1,7 @@
 """Turning generated kernels into launches, once each, and remembering those that do not compile."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,27 +15,30 @@ from restride.runtime import code_cache, private
 # Asserts need `debug`, which would also check every integer operation for overflow.
 COMPILE_OPTIONS = {"debug": True, "sanitize_overflow": False}
 
-# Takes the number of programs, then the pointers and the scalars. A pointer is an address, or interpreted a tensor.
-Launch = Callable[..., None]
+
+class Compiled(NamedTuple):
+    launch: Callable[..., None]  # takes the number of programs, then addresses, or interpreted pointers, then scalars
+    loaded: private.Loaded | None = None
+
 
 # A kernel that failed has its reason here.
-COMPILED: dict[tuple[object, ...], Launch | str] = {}
+COMPILED: dict[tuple[object, ...], Compiled | str] = {}
 
 
-def compiled(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Launch:
+def compiled(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Compiled:
     """Triton compiles in which pointers are `aligned` to a vector, and a launch checks nothing."""
     key = bound.kernel.source, bound.warps, bound.types, aligned, device
-    if (launch := COMPILED.get(key)) is None:
+    if (kernel := COMPILED.get(key)) is None:
         try:
-            launch = _interpreted(bound) if device.type == "cpu" else _compile(bound, aligned, device)
+            kernel = _interpreted(bound) if device.type == "cpu" else _compile(bound, aligned, device)
         except Exception as error:
             last_line = [type(error).__name__, *str(error).strip().splitlines()][-1]
-            launch = f"{bound.kernel.name} failed to compile: {last_line.strip()}"
-            code_cache.logger.info("%s", launch, exc_info=True)
-        COMPILED[key] = launch
-    if isinstance(launch, str):
-        raise CompileFailed(launch)
-    return launch
+            kernel = f"{bound.kernel.name} failed to compile: {last_line.strip()}"
+            code_cache.logger.info("%s", kernel, exc_info=True)
+        COMPILED[key] = kernel
+    if isinstance(kernel, str):
+        raise CompileFailed(kernel)
+    return kernel
 
 
 def pointer(tensor: torch.Tensor, view: View) -> Any:
@@ -48,7 +51,7 @@ def pointer(tensor: torch.Tensor, view: View) -> Any:
     return triton.reinterpret(first, getattr(tl, triton_type(view.dtype.name)))
 
 
-def _compile(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Launch:
+def _compile(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Compiled:
     spare = torch.empty(VECTOR_BYTES, dtype=torch.uint8, device="cpu")
     stand_ins = [
         pointer(spare, view._replace(offset=not known)) for view, known in zip(bound.pointers, aligned, strict=True)
@@ -58,14 +61,15 @@ def _compile(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device
             *stand_ins, *bound.scalars, grid=(1,), num_warps=bound.warps, **COMPILE_OPTIONS
         )
         kernel[1, 1, 1]  # loads it, which fails if the device is too small for it
-    return private.relauncher(kernel, device.index) or (lambda programs, *arguments: kernel[programs, 1, 1](*arguments))
+    launch = private.relauncher(kernel, device.index) or (lambda programs, *rest: kernel[programs, 1, 1](*rest))
+    return Compiled(launch, private.loaded(kernel))
 
 
-def _interpreted(bound: BoundKernel) -> Launch:
+def _interpreted(bound: BoundKernel) -> Compiled:
     function, warps = code_cache.load(bound.kernel), bound.warps
 
     def launch(programs: int, *arguments: Any) -> None:
         with private.interpreting():
             function[(programs,)](*arguments, num_warps=warps, **COMPILE_OPTIONS)
 
-    return launch
+    return Compiled(launch)

@@ -1,36 +1,36 @@
-"""Building and driving `gate.cpp`.
+"""Python's side of the gate, whose source is in `native/`.
 
 Note [The gate]
-Merely entering Python costs a call several microseconds, and a `cat` some more for each input: too much for one that is
-then handed back. So a kernel in C++ stands in front of each override. It takes a fingerprint of the call's layouts and
-options. If Python has declined a call with that fingerprint, this one goes straight to PyTorch, and is only counted.
-Every rule stays in Python, and without a C++ compiler the drop-in takes the same decisions, more slowly.
+Merely entering Python costs a call several microseconds, and in a real model, whose other work has emptied the
+processor's caches, several times that. So a kernel in C++ stands in front of each override, and does again what Python
+did with the last call of the same layouts and options: it goes straight to PyTorch, or allocates and makes the same
+launches. Every rule stays in Python. Without a C++ compiler the drop-in does the same, more slowly.
 """
 
 import contextlib
 import ctypes
-import fcntl
-import hashlib
 import itertools
-import os
-import platform
-import shlex
-import subprocess
-import tempfile
-import warnings
+from array import array
 from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import Path
+from typing import NamedTuple
 
-import torch
+from restride.backends.profile import Backend, Driver
+from restride.ir.transfer import RESULT, SCRATCH
+from restride.runtime import building, private
+from restride.runtime.launcher import Program
 
-from restride.runtime import code_cache, private
+NO_BUFFER, RESULT_BUFFER = 0, 2  # as in replay.h; the other slots lie around the result's as they do here
+assert RESULT_BUFFER + SCRATCH - RESULT == 1
 
-SOURCE = Path(__file__).with_name("gate.cpp")
 
-Verdict = tuple[str, str]  # an operator's name, and why a call of it was handed back
+class Verdict(NamedTuple):
+    operator: str
+    served: bool
+    detail: str  # the schedule, or why the call was handed back
 
-_numbers: dict[Verdict, int] = {}
+
+_numbers: dict[tuple[str, bool, str], int] = {}
 _fresh_numbers = itertools.count(1)
 _library: ctypes.PyDLL | None = None
 
@@ -39,7 +39,7 @@ _library: ctypes.PyDLL | None = None
 def around(places: Iterable[tuple[str, str]], seed: int) -> Iterator[None]:
     """Put a gate in front of the kernel that the block registers for each overload and dispatch key."""
     global _library
-    _library = _load()
+    _library = building.load()
     if _library:
         for overload, key in places:
             name, _, form = overload.partition(".")
@@ -54,10 +54,34 @@ def take_down() -> None:
         _library.take_down()
 
 
-def remember(verdict: Verdict) -> None:
-    """This thread's call is declined for its layouts and options alone, so its like need not come again."""
+def declined(operator: str, reason: str) -> None:
+    """This thread's call goes to PyTorch for its layouts and options alone."""
     if _library:
-        _library.remember(_numbers.get(verdict) or _numbers.setdefault(verdict, next(_fresh_numbers)))
+        _library.declined(_number((operator, False, reason)))
+
+
+def served(operator: str, program: Program, backend: Backend) -> None:
+    """This thread's call is the program, run on the call's own tensors in their order, and nothing else."""
+    # In deterministic mode the gate could not keep PyTorch from filling the result first.
+    if not _library or program.measures or program.deterministic or not _has_driver(backend):
+        return
+    words = [
+        _number((operator, True, program.schedule)),
+        program.least_bytes or 0,
+        program.scratch_bytes,
+        len(program.steps),
+    ]
+    for kernel, bound, places, table in program.steps:
+        if table or not kernel.loaded:
+            return
+        function, threads, shared_bytes, hidden = kernel.loaded
+        scalars = [NO_BUFFER] * 2 * (len(bound.scalars) + hidden)
+        scalars[1 : 2 * len(bound.scalars) : 2] = bound.scalars
+        words += (function, bound.programs, threads, shared_bytes, len(places) + len(scalars) // 2)
+        for slot, offset in places:
+            words += (RESULT_BUFFER + slot, offset)
+        words += scalars
+    _library.served(array("q", words).tobytes(), len(words))
 
 
 def forget() -> None:
@@ -65,79 +89,26 @@ def forget() -> None:
         _library.forget()
 
 
-def hits() -> dict[Verdict, int]:
-    """How many calls the gate has ever handed back by itself."""
-    return {verdict: _library.hit_count(number) for verdict, number in _numbers.copy().items()} if _library else {}
+def counts() -> dict[Verdict, tuple[int, int]]:
+    """The calls that the gate has ever dealt with by itself, and their bytes."""
+    if not _library:
+        return {}
+    return {Verdict(*key): (_library.call_count(n), _library.byte_count(n)) for key, n in _numbers.copy().items()}
+
+
+def _number(verdict: tuple[str, bool, str]) -> int:
+    return _numbers.get(verdict) or _numbers.setdefault(verdict, next(_fresh_numbers))
+
+
+def _has_driver(backend: Backend) -> bool:
+    return backend.driver is not None and _set_driver(backend.driver)
 
 
 @cache
-def _load() -> ctypes.PyDLL | None:
+def _set_driver(driver: Driver) -> bool:
+    assert _library is not None
     try:
-        with contextlib.suppress(OSError):  # the cache may be read-only, full, or closed to programs
-            return _open(_built_in(code_cache.directory()))
-        with tempfile.TemporaryDirectory() as folder:
-            return _open(_built_in(Path(folder)))
-    except (OSError, subprocess.CalledProcessError) as error:
-        errors = [line for line in (getattr(error, "stderr", None) or "").splitlines() if "error" in line]
-        warnings.warn(
-            f"restride could not build its gate with {_compiler()[0]!r} ({(errors or [error])[0]}), so each small call "
-            "takes several microseconds longer. Install a C++20 compiler, or name one in CXX.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return None
-
-
-def _open(path: Path) -> ctypes.PyDLL:
-    library = ctypes.PyDLL(str(path))  # which keeps the GIL: the dispatcher's tables have no lock against readers
-    library.hit_count.restype = ctypes.c_uint64
-    return library
-
-
-def _built_in(folder: Path) -> Path:
-    """The file's name holds a hash of how it was made, and one of its content, so a damaged one is never loaded."""
-    home = Path(torch.__file__).parent
-    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
-    flags += [f"-I{home / 'include'}", str(SOURCE), f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
-    made_of = (SOURCE.read_text(encoding="utf-8"), torch.__version__, torch.version.git_version, platform.machine())
-    stem = f"restride_gate_{_digest(repr((made_of, platform.libc_ver(), flags)).encode())}"
-
-    def whole() -> Path | None:
-        return next(
-            (path for path in folder.glob(f"{stem}_*.so") if path.stem.endswith(_digest(path.read_bytes()))), None
-        )
-
-    if path := whole():
-        return path
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _alone_in(folder), tempfile.TemporaryDirectory() as workshop:
-        if path := whole():
-            return path
-        code_cache.logger.info("building the gate, once for this torch")
-        draft = Path(workshop, "gate.so")
-        subprocess.run(
-            [*_compiler(), *flags, "-o", draft], check=True, capture_output=True, text=True, errors="replace"
-        )
-        path = folder / f"{stem}_{_digest(draft.read_bytes())}.so"
-        code_cache.store(path, draft.read_bytes())
-        return path
-
-
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """The ranks of a job start together, and one build is enough. The lock dies with its process."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems lock no folders
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+        _library.set_driver(*(getattr(ctypes.CDLL(library), function) for library, function in driver))
+    except (OSError, AttributeError):
+        return False
+    return True

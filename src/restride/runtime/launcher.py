@@ -41,16 +41,16 @@ class Program:
 
     def __init__(self, blueprint: Blueprint, starts: Sequence[int], device: torch.device, deterministic: bool) -> None:
         """`starts` are addresses that the result and the call's tensors might have."""
-        self.schedule, kernels, self._scratch_bytes, self.measures = blueprint
+        self.schedule, kernels, self.scratch_bytes, self.measures = blueprint
         self.device, self.deterministic = device, deterministic
         self.least_bytes: int | None = None  # noted here by the first record that works it out
         self._interpreted, self._current_device = _habits(device)
-        starts, self._steps = (*starts, 0, 0, 0), []
+        starts, self.steps = (*starts, 0, 0, 0), []
         for bound in kernels:
             places = [(view.slot, view.offset) for view in bound.pointers]
             aligned = tuple([(starts[slot] + offset) % VECTOR_BYTES == 0 for slot, offset in places])
             table = bound.pieces and ([(view.slot, view.offset) for view in bound.pieces], array("q", bound.table))
-            self._steps.append((compiler.compiled(bound, aligned, device), bound, places, table))
+            self.steps.append((compiler.compiled(bound, aligned, device), bound, places, table))
 
     def __call__(
         self, tensors: list[Tensor], addresses: list[int], make: Callable[[int], Tensor] | None = None
@@ -64,15 +64,15 @@ class Program:
             with detect.module_of(self.device).device(self.device):
                 return self(tensors, addresses, make)
         scratch = tensors[0]
-        if self._scratch_bytes:
-            scratch = allocate((self._scratch_bytes,), (1,), torch.uint8, self.device, self.deterministic)
+        if self.scratch_bytes:
+            scratch = allocate((self.scratch_bytes,), (1,), torch.uint8, self.device, self.deterministic)
             addresses += (0, scratch.data_ptr())
         else:
             addresses += (0, 0)
         tensors += (scratch, scratch)
-        for step in self._steps:
-            launch, bound, places, table = step
-            if make and self.measures and step is self._steps[-1]:
+        for step in self.steps:
+            kernel, bound, places, table = step
+            if make and self.measures and step is self.steps[-1]:
                 rows, row_bytes = self.measures
                 count = int(scratch[rows.offset : rows.offset + rows.dtype.size].view(torch.int64))
                 tensors[RESULT] = make(count * row_bytes)
@@ -86,7 +86,7 @@ class Program:
                 pointers = [compiler.pointer(tensors[view.slot], view) for view in bound.pointers]
             else:
                 pointers = [addresses[slot] + offset for slot, offset in places]
-            launch(bound.programs, *pointers, *bound.scalars)
+            kernel.launch(bound.programs, *pointers, *bound.scalars)
         return tensors[RESULT]
 
     def _upload(self, entries: "array[int]") -> Tensor:

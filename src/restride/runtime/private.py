@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -95,6 +95,30 @@ def relauncher(compiled: Any, device: int) -> Callable[..., None] | None:
         run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
 
     return launch
+
+
+class Loaded(NamedTuple):
+    """A kernel as the driver knows it."""
+
+    function: int
+    threads: int
+    shared_bytes: int
+    hidden_arguments: int  # that follow its own, and may be null
+
+
+def loaded(compiled: Any) -> Loaded | None:
+    """None if only Triton can launch it."""
+    try:
+        known = compiled.metadata
+        # Triton appends pointers to scratch of its own, so the parameters are counted in the PTX.
+        entry = re.search(r"\.entry [^(]*\(([^)]*)\)", compiled.asm["ptx"])
+        if not entry or known.num_ctas != 1 or known.global_scratch_size or known.profile_scratch_size:
+            return None
+        hidden = entry[1].count(".param ") - len(compiled.src.fn.arg_names)
+        threads = known.num_warps * known.target.warp_size
+        return Loaded(int(compiled.function), threads, known.shared, hidden) if hidden >= 0 else None
+    except (AttributeError, KeyError):
+        return None
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ class Record(Mapping[str, Tally]):
         self.difference: Difference | None = None
         self._verify, self._compare = verify, compare
         self._tallies: dict[str, Tally] = defaultdict(Tally)
-        self._gate_hits: dict[gate.Verdict, int] | None = gate.hits()
+        self._gate_counts: dict[gate.Verdict, tuple[int, int]] | None = gate.counts()  # None once it is closed
 
     def __getitem__(self, name: str) -> Tally:
         return self._snapshot()[name]
@@ -60,11 +60,14 @@ class Record(Mapping[str, Tally]):
     def _snapshot(self) -> dict[str, Tally]:
         """Those that moved most come first."""
         with _lock:
-            if self._gate_hits is not None:
-                before, self._gate_hits = self._gate_hits, gate.hits()
-                for (name, reason), count in self._gate_hits.items():
-                    if count := count - before.get((name, reason), 0):
-                        self._tallies[name].handed_back[reason] += count
+            if self._gate_counts is not None:
+                before, self._gate_counts = self._gate_counts, gate.counts()
+                for verdict, (calls, moved) in self._gate_counts.items():
+                    old_calls, old_moved = before.get(verdict, (0, 0))
+                    if calls > old_calls:
+                        self._tallies[verdict.operator].add(
+                            verdict.served, verdict.detail, calls - old_calls, moved - old_moved
+                        )
             return dict(sorted(deepcopy(self._tallies).items(), key=lambda item: (-item[1].bytes, item[0])))
 
 
@@ -88,15 +91,14 @@ def record(*, verify: bool = False, compare: bool = False) -> Iterator[Record]:
     calls = Record(verify, compare)
     with _lock:
         OPEN.append(calls)
-    if verify or compare:
-        gate.forget()
+    gate.forget()  # it has not been told the bytes of what it serves
     try:
         yield calls
     finally:
         with _lock:
             OPEN[:] = [other for other in OPEN if other is not calls]
             calls._snapshot()
-            calls._gate_hits = None
+            calls._gate_counts = None
 
 
 def reruns() -> bool:
@@ -117,7 +119,7 @@ def aside() -> Iterator[None]:
 def handed_back(name: str, reason: str) -> None:
     with _lock:
         for calls in OPEN:
-            calls._tallies[name].handed_back[reason] += 1
+            calls._tallies[name].add(False, reason)
 
 
 def served(call: Call, run: Callable[[], Tensor], rerun: Rerun) -> Tensor:
@@ -144,9 +146,7 @@ def served(call: Call, run: Callable[[], Tensor], rerun: Rerun) -> Tensor:
     with _lock:
         for calls in records:
             own = calls._tallies[name]
-            own.served += 1
-            own.bytes += program.least_bytes
-            own.schedules[program.schedule] += 1
+            own.add(True, program.schedule, 1, program.least_bytes)
             if calls._compare and seconds:
                 own.compared += 1
                 own.stock_seconds += seconds[0]

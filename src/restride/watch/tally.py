@@ -23,6 +23,11 @@ class Tally:
     stock_seconds: float = 0.0  # of the compared calls
     restride_seconds: float = 0.0
 
+    def add(self, served: bool, detail: str, calls: int = 1, moved: int = 0) -> None:
+        (self.schedules if served else self.handed_back)[detail] += calls
+        self.served += calls * served
+        self.bytes += moved
+
     @property
     def saved_seconds(self) -> float:
         return self.stock_seconds - self.restride_seconds

@@ -1,0 +1,95 @@
+"""Compiling the gate, once for each build of torch, into the code cache."""
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from restride.runtime import code_cache
+
+SOURCES = Path(__file__).with_name("native")
+
+
+@cache
+def load() -> ctypes.PyDLL | None:
+    try:
+        with contextlib.suppress(OSError):  # the cache may be read-only, full, or closed to programs
+            return _open(_built_in(code_cache.directory()))
+        with tempfile.TemporaryDirectory() as folder:
+            return _open(_built_in(Path(folder)))
+    except (OSError, subprocess.CalledProcessError) as error:
+        errors = [line for line in (getattr(error, "stderr", None) or "").splitlines() if "error" in line]
+        warnings.warn(
+            f"restride could not build its gate with {_compiler()[0]!r} ({(errors or [error])[0]}), so each small call "
+            "takes several microseconds longer. Install a C++20 compiler, or name one in CXX.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+
+
+def _open(path: Path) -> ctypes.PyDLL:
+    library = ctypes.PyDLL(str(path))  # which keeps the GIL: the dispatcher's tables have no lock against readers
+    library.call_count.restype = library.byte_count.restype = ctypes.c_uint64
+    return library
+
+
+def _built_in(folder: Path) -> Path:
+    """The file's name holds a hash of how it was made, and one of its content, so a damaged one is never loaded."""
+    home = Path(torch.__file__).parent
+    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
+    flags += [f"-I{home / 'include'}", str(SOURCES / "gate.cpp"), f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
+    sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".cpp", ".h")]
+    made_of = (sources, torch.__version__, torch.version.git_version, platform.machine())
+    stem = f"restride_gate_{_digest(repr((made_of, platform.libc_ver(), flags)).encode())}"
+
+    def whole() -> Path | None:
+        return next(
+            (path for path in folder.glob(f"{stem}_*.so") if path.stem.endswith(_digest(path.read_bytes()))), None
+        )
+
+    if path := whole():
+        return path
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _alone_in(folder), tempfile.TemporaryDirectory() as workshop:
+        if path := whole():
+            return path
+        code_cache.logger.info("building the gate, once for this torch")
+        draft = Path(workshop, "gate.so")
+        subprocess.run(
+            [*_compiler(), *flags, "-o", draft], check=True, capture_output=True, text=True, errors="replace"
+        )
+        path = folder / f"{stem}_{_digest(draft.read_bytes())}.so"
+        code_cache.store(path, draft.read_bytes())
+        return path
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """The ranks of a job start together, and one build is enough. The lock dies with its process."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems lock no folders
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,175 @@
+// A kernel in front of each Python override, which does with a call what Python did with its like.
+// It knows no operator and no vendor: see Note [The gate] in gate.py.
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "replay.h"
+
+namespace {
+
+// A slot holds the high bits of a declined call's fingerprint, and below them the number of Python's verdict.
+constexpr uint64_t SLOTS = 1 << 17, VERDICTS = 1 << 10, MAX_REPLAYS = 1 << 13;
+std::atomic<uint64_t> slots[SLOTS], calls[VERDICTS], bytes[VERDICTS];
+
+std::mutex replays_lock;
+std::unordered_map<std::u32string, std::shared_ptr<const Replay>> replays;
+Driver driver;
+
+// What Python says of the call that this thread has passed on to it.
+struct Answer {
+  uint64_t declined = 0;
+  std::vector<int64_t> launches;
+};
+thread_local Answer* answer = nullptr;
+
+struct Route {
+  c10::OperatorHandle op;
+  c10::DispatchKey key;
+  c10::SafeKernelFunction stock;
+  std::optional<c10::SafeKernelFunction> python;
+  size_t arguments = 0;
+  uint64_t seed = 0;
+
+  void take(c10::DispatchKeySet keys, c10::Stack& stack) const {
+    const auto given = torch::jit::last(stack, arguments);
+    const auto described = [&](auto& sink) {
+      sink.words(0, at::globalContext().deterministicAlgorithms());
+      return std::all_of(given.begin(), given.end(), [&](const auto& value) { return describe(value, sink); });
+    };
+    Fingerprint call{seed};
+    if (!described(call)) return python->callBoxed(op, keys, &stack);
+    // PyTorch lets no named tensor out of a Python kernel.
+    if ((was_declined(call.hash) || call.named) && try_stock(keys, stack)) return;
+
+    Signature signature(seed);
+    described(signature);
+    if (const auto replay = replay_for(signature)) {
+      if (auto result = replay->run(driver, signature.tensors); result.defined()) {
+        count(replay->header().verdict, replay->header().bytes);
+        torch::jit::drop(stack, arguments);
+        return stack.push_back(std::move(result));
+      }
+    }
+    ask_python(keys, stack, call.hash, std::move(signature));
+  }
+
+ private:
+  // A call may lie in either of two slots, so that two calls of one loop do not keep evicting each other.
+  static std::atomic<uint64_t>& slot(uint64_t hash, int way) { return slots[hash % SLOTS ^ way]; }
+
+  static bool was_declined(uint64_t hash) {
+    for (const int way : {0, 1}) {
+      const uint64_t verdict = slot(hash, way).load(std::memory_order_relaxed) ^ (hash & -VERDICTS);
+      if (verdict < VERDICTS) return count(verdict, 0), true;
+    }
+    return false;
+  }
+
+  static void count(uint64_t verdict, uint64_t moved) {
+    calls[verdict].fetch_add(1, std::memory_order_relaxed);
+    if (moved) bytes[verdict].fetch_add(moved, std::memory_order_relaxed);
+  }
+
+  static std::shared_ptr<const Replay> replay_for(const Signature& signature) {
+    const std::lock_guard lock(replays_lock);
+    const auto found = replays.find(signature.text);
+    return found == replays.end() ? nullptr : found->second;
+  }
+
+  bool try_stock(c10::DispatchKeySet keys, c10::Stack& stack) const {
+    try {
+      stock.callBoxed(op, keys, &stack);
+      return true;
+    } catch (const c10::Error& error) {
+      // The kernel beneath has been removed, and Python will fetch what is there now.
+      if (error.msg().find("has been invalidated") == std::string::npos) throw;
+      return false;
+    }
+  }
+
+  void ask_python(c10::DispatchKeySet keys, c10::Stack& stack, uint64_t hash, Signature signature) const {
+    Answer own;
+    struct Restore {
+      Answer* outer;
+      ~Restore() { answer = outer; }
+    } restore{std::exchange(answer, &own)};
+    const auto first = signature.tensors.empty() ? at::Tensor() : *signature.tensors[0];
+    python->callBoxed(op, keys, &stack);
+
+    if (own.declined) slot(hash, 1) = slot(hash, 0).exchange((hash & -VERDICTS) | own.declined);
+    if (own.launches.empty()) return;
+    const auto& result = stack.back().toTensor();
+    auto replay = std::make_shared<const Replay>(std::move(own.launches), result, result.is_same(first));
+    const std::lock_guard lock(replays_lock);
+    if (replays.size() >= MAX_REPLAYS) replays.erase(replays.begin());
+    replays.insert_or_assign(std::move(signature.text), std::move(replay));
+  }
+};
+
+struct Gate final : c10::OperatorKernel {
+  std::shared_ptr<const Route> route;
+
+  explicit Gate(Route route) : route(std::make_shared<const Route>(std::move(route))) {}
+
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, c10::Stack* stack) {
+    std::shared_ptr(route)->take(keys, *stack);  // a copy, since the gate may be taken down during the call
+  }
+};
+
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+std::vector<Route> pending;
+// Never destroyed: at exit, the Python kernels that they hold have outlived the interpreter.
+auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
+
+}  // namespace
+
+extern "C" {
+
+// Before Python overrides the operator.
+void note_stock(const char* name, const char* overload, int key) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  pending.push_back({op, c10::DispatchKey(key), op.getComputedKernelForDispatchKey(c10::DispatchKey(key))});
+}
+
+// After it has. What is remembered holds only among gates with the same seed.
+void put_up(uint64_t seed) {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  for (auto& route : std::exchange(pending, {})) {
+    const auto& name = route.op.operator_name();
+    Fingerprint place{seed};
+    place.words(std::hash<std::string>{}(name.name + "." + name.overload_name), uint64_t(route.key));
+    route.python = route.op.getComputedKernelForDispatchKey(route.key);
+    route.arguments = route.op.schema().arguments().size(), route.seed = place.hash;
+    auto gate = c10::BoxedKernel::makeFromFunctor(std::make_unique<Gate>(route));
+    registrations.push_back(c10::Dispatcher::singleton().registerImpl(
+        name, route.key, c10::KernelFunction::makeFromBoxedKernel(std::move(gate)), {}, nullptr, "restride's gate"));
+  }
+}
+
+void take_down() { pending.clear(), registrations.clear(); }
+
+void set_driver(decltype(Driver::launch) launch, decltype(Driver::current_stream) stream) { driver = {launch, stream}; }
+
+void declined(unsigned verdict) {
+  if (answer && verdict < VERDICTS) answer->declined = verdict;
+}
+
+void served(const int64_t* launches, unsigned words) {
+  if (answer && uint64_t(launches[0]) < VERDICTS) answer->launches.assign(launches, launches + words);
+}
+
+void forget() {
+  for (auto& slot : slots) slot.store(0, std::memory_order_relaxed);
+  const std::lock_guard lock(replays_lock);
+  replays.clear();
+}
+
+uint64_t call_count(unsigned verdict) { return verdict < VERDICTS ? calls[verdict].load() : 0; }
+
+uint64_t byte_count(unsigned verdict) { return verdict < VERDICTS ? bytes[verdict].load() : 0; }
+}

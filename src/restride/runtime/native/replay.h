@@ -1,0 +1,84 @@
+// Making again, for a call with the same signature, the launches that Python made.
+
+#pragma once
+
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "fingerprint.h"
+
+namespace {
+
+// Python finds these two in the vendor's libraries. Each returns 0 if it worked.
+struct Driver {
+  int (*launch)(void* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
+                unsigned shared_bytes, void* stream, void** arguments, void**);
+  int (*current_stream)(int device, void** stream);
+};
+
+// As Python writes them, in 64-bit words: a header, and then steps, each followed by its arguments.
+struct Header {
+  int64_t verdict, bytes, scratch_bytes, steps;
+};
+struct Step {
+  int64_t function, programs, threads, shared_bytes, arguments;
+};
+struct Argument {
+  int64_t buffer, value;  // the value is added to the buffer's address
+};
+enum Buffer { NONE, SCRATCH, RESULT };  // and then the call's tensors
+
+struct Replay {
+  std::vector<int64_t> launches;
+  std::vector<int64_t> shape, strides;
+  at::TensorOptions options;
+  bool in_place;
+
+  Replay(std::vector<int64_t> launches, const at::Tensor& result, bool in_place)
+      : launches(std::move(launches)),
+        shape(result.sizes().vec()),
+        strides(result.strides().vec()),
+        options(result.options()),
+        in_place(in_place) {}
+
+  const Header& header() const { return *reinterpret_cast<const Header*>(launches.data()); }
+
+  // Undefined, with nothing written, if Python must look at the call after all.
+  at::Tensor run(const Driver& driver, c10::ArrayRef<const at::Tensor*> tensors) const {
+    const c10::DeviceGuard guard(options.device());
+    void* stream = nullptr;
+    if ((in_place && overlaps(tensors)) || driver.current_stream(options.device().index(), &stream)) return {};
+    const auto result = in_place ? *tensors[0] : at::empty_strided(shape, strides, options);
+    const auto bytes = header().scratch_bytes;
+    const auto scratch = bytes ? at::empty_strided({bytes}, {1}, options.dtype(at::kByte)) : result;
+
+    // The written ones come first: one that is copy-on-write then moves.
+    c10::SmallVector<int64_t, 16> addresses{0, int64_t(scratch.mutable_data_ptr()), int64_t(result.mutable_data_ptr())};
+    for (const auto* tensor : tensors) addresses.push_back(int64_t(tensor->const_data_ptr()));
+    const auto* step = reinterpret_cast<const Step*>(&header() + 1);
+    for (int64_t number = 0; number < header().steps; ++number) {
+      const c10::ArrayRef<Argument> arguments(reinterpret_cast<const Argument*>(step + 1), step->arguments);
+      c10::SmallVector<int64_t, 64> values;
+      c10::SmallVector<void*, 64> places;  // a 32-bit argument is read from its word's low half
+      for (const auto& [buffer, value] : arguments) values.push_back(addresses[buffer] + value);
+      for (auto& value : values) places.push_back(&value);
+      const int status = driver.launch(reinterpret_cast<void*>(step->function), step->programs, 1, 1, step->threads, 1,
+                                       1, step->shared_bytes, stream, places.data(), nullptr);
+      if (status && !number) return {};  // as on a thread that has no context yet
+      TORCH_CHECK(!status, "restride: the driver refused a launch with error ", status);
+      step = reinterpret_cast<const Step*>(arguments.end());
+    }
+    return result;
+  }
+
+ private:
+  static bool overlaps(c10::ArrayRef<const at::Tensor*> tensors) {
+    const auto start = [](const at::Tensor* tensor) { return uint64_t(tensor->const_data_ptr()); };
+    const auto end = [&](const at::Tensor* tensor) { return start(tensor) + tensor->nbytes(); };
+    return std::any_of(tensors.begin() + 1, tensors.end(), [&, written = tensors[0]](const at::Tensor* read) {
+      return start(read) == start(written) || (start(read) < end(written) && start(written) < end(read));
+    });
+  }
+};
+
+}  // namespace
