@@ -16,17 +16,21 @@ from restride.backends import detect
 from restride.dispatch import explain
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import bind
+from restride.kernels.structure import Arguments
 from restride.planner import make_plan, plan
 from restride.runtime import code_cache
 from restride.runtime.compiler import COMPILE_OPTIONS
 
 
-def compile_for_sm90(bound):
+def compile_for_sm90(launch, max_programs):
+    bound, views = bind(launch, max_programs), Arguments(launch).pointers
     function = code_cache.load(bound.kernel)
-    types = [f"*{getattr(tl, triton_type(view.dtype.name)).name}" for view in bound.pointers]
+    types = [f"*{getattr(tl, triton_type(dtype)).name}" for dtype in bound.types]
     types = [name.replace("uint", "u").replace("int", "i") for name in types]
     types += [parameter.annotation for parameter in function.params[len(types) :]]
-    aligned = {(n,): [["tt.divisibility", 16]] for n, view in enumerate(bound.pointers) if view.alignment == 16}
+    aligned = {
+        (n,): [["tt.divisibility", 16]] for n, name in enumerate(bound.kernel.pointers) if views[name].alignment == 16
+    }
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
     return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": bound.warps, **COMPILE_OPTIONS})
 
@@ -42,7 +46,7 @@ def instructions(entry, arguments, **limits):
     with mock.patch.object(explain, "make_plan", planned):
         explain.explain(entry.function, *arguments)
     assert launches
-    ptx = "".join(compile_for_sm90(bind(launch, backend.max_programs)).asm["ptx"] for launch in launches)
+    ptx = "".join(compile_for_sm90(launch, backend.max_programs).asm["ptx"] for launch in launches)
     return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))
 
 

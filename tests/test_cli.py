@@ -24,7 +24,7 @@ def test_the_demo_runs_from_a_wheel_with_no_gpu_and_claims_no_speed(tmp_path):
     subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert "restride/py.typed" in wheel.namelist()
+        assert {"restride/py.typed", "restride/runtime/native/replay.h"} <= set(wheel.namelist())
     installed = {"cwd": tmp_path, "PYTHONPATH": tmp_path / "site", **NO_GPU}
     assert python("-c", "import restride; print(restride.__file__)", **installed).stdout.startswith(str(tmp_path))
     done = python("-m", "restride", "demo", **installed)
@@ -48,7 +48,7 @@ def test_info_and_cache_clear_which_spares_other_files(tmp_path, monkeypatch, ca
         (tmp_path / name).write_text("")
     assert main(["info"]) == 0
     output = capsys.readouterr().out
-    for fact in (restride.__version__, torch.__version__, "index_select", f"{tmp_path} (1 kernel)"):
+    for fact in (restride.__version__, torch.__version__, "index_select", f"{tmp_path} (1 file)"):
         assert fact in output
     assert main(["cache", "clear"]) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["restride_notes.py", "thesis.tex"]

@@ -13,6 +13,7 @@ from harness import DEVICE, LAYOUTS, assert_same, forget_plans, ids, profile, py
 
 import restride
 from restride.backends import detect
+from restride.dispatch.call import Call
 from restride.dispatch.routing import Routing
 from restride.runtime import building, compiler, gate, private
 
@@ -48,13 +49,8 @@ def driver(monkeypatch):
     def launch(function, programs, *rest):
         run, bound = kernels[function - 1]
         values = [ctypes.c_int64.from_address(rest[-2][n]).value for n in range(len(bound.pointers + bound.scalars))]
-        firsts = [
-            torch.frombuffer((ctypes.c_byte * 1).from_address(v), dtype=torch.uint8)
-            for v in values[: len(bound.pointers)]
-        ]
-        pointers = [
-            compiler.pointer(one, view._replace(offset=0)) for one, view in zip(firsts, bound.pointers, strict=True)
-        ]
+        firsts = (torch.frombuffer((ctypes.c_byte * 1).from_address(v), dtype=torch.uint8) for v in values)
+        pointers = [compiler.pointer(next(firsts), 0, dtype) for dtype in bound.types]
         run(programs, *pointers, *values[len(pointers) :])
         return 0
 
@@ -218,3 +214,17 @@ def test_a_damaged_gate_is_never_loaded_and_a_whole_one_is_not_rebuilt(tmp_path,
     (tmp_path / built.name).write_bytes(built.read_bytes()[:-1])
     with pytest.raises(FileNotFoundError, match="no-such-compiler"):
         building._built_in(tmp_path)
+
+
+def test_what_python_says_of_an_inner_call_is_not_kept_for_the_outer_one(monkeypatch):
+    source, index, run = rand(4, 4, dtype=torch.complex64), ids(4, 4), Call.run
+
+    def with_an_inner_call(call):
+        if call.operator.name == "roll":  # which is adapted, and so says nothing itself
+            source.index_fill(0, index, 1j)  # and the gate cannot describe a complex number
+        return run(call)
+
+    monkeypatch.setattr(Call, "run", with_an_inner_call)
+    with restride.use(min_bytes=0), asked() as overloads:
+        source.roll(1), source.roll(1)
+    assert overloads.count("roll") == 2

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import restride
 
-# Inductor's C++ for the CPU takes minutes, and with the interpreter on, it would write none for Triton.
+# Inductor would take minutes over its C++ for the CPU.
 BACKEND = "aot_eager" if DEVICE == "cpu" else "inductor"
 
 
@@ -101,13 +101,14 @@ def test_sizes_stay_dynamic():
 
 
 @pytest.mark.parametrize("backend", ["eager", BACKEND])
-def test_writes_land_in_the_callers_tensors(backend):
+@pytest.mark.parametrize(("dtype", "alpha"), [(torch.float32, 0.5), (torch.complex64, 0.5 + 1j)])
+def test_writes_land_in_the_callers_tensors(backend, dtype, alpha):
     def write(library, base, out, index, source):
-        library.index_add_(base[1:], 0, index, source, alpha=0.5 + 1j)
+        library.index_add_(base[1:], 0, index, source, alpha=alpha)
         library.scatter_(base, 0, index[:1, None], value=True)
         return library.index_select(base, 0, index, out=out)
 
-    index, source = torch.arange(3, device=DEVICE), rand(3, 4, dtype=torch.complex64)
+    index, source = torch.arange(3, device=DEVICE), rand(3, 4, dtype=dtype)
     got, want = ([torch.ones_like(source).repeat(2, 1), torch.zeros_like(source)] for _ in range(2))
     write(restride, *want, index, source)
     with restride.record() as calls, warnings.catch_warnings():
@@ -121,13 +122,17 @@ def test_writes_land_in_the_callers_tensors(backend):
 def test_results_have_the_strides_that_the_graph_expects(layout):
     def moves(x, index):
         results = restride.cat([x, x], 1), restride.roll(x, 1, 2), restride.index_add(x, 0, index, x), restride.clone(x)
-        return [result.permute(result.dim_order()).view(-1) for result in (*results, restride.pixel_shuffle(x, 2))]
+        results += (restride.pixel_shuffle(x, 2),)
+        return results, [result.permute(result.dim_order()).view(-1) for result in results]
 
     x = rand(2, 4, 3, 5)
     x = x.contiguous(memory_format=torch.channels_last) if layout == "channels_last" else LAYOUTS[layout](x)
     index = torch.arange(2, device=DEVICE)
-    for got, want in zip(torch.compile(moves, fullgraph=True, backend=BACKEND)(x, index), moves(x, index), strict=True):
-        assert torch.equal(got.sort().values, want.sort().values)
+    with restride.record() as calls:
+        results, flat = torch.compile(moves, fullgraph=True, backend=BACKEND)(x, index)
+    assert [tally.served for tally in calls.values()] == [1] * 5
+    torch.testing.assert_close(results, moves(x, index)[0])
+    torch.testing.assert_close(flat, [result.permute(result.dim_order()).flatten() for result in results])
 
 
 def test_a_compiled_sum_keeps_its_accuracy():

@@ -33,12 +33,12 @@ def test_a_wrong_gradient_is_reported(monkeypatch):
 def test_the_tables(capsys):
     model = report.ModelResult("gcn", 30, 2, 1e-7, 2e-7, None, "wrong: 1", 11, 41.0, 25.0, [1.6, 1.64, 1.7])
     shapes, firsts = (
-        report.ShapesResult("kv.cat", 9, 1, 30.0, 35.0, 8.0),
+        report.ShapesResult("kv.cat", 9, 1, 30.0, 35.0, 60.0, 8.0),
         {"cold": {"enable": 9}, "warm": {"enable": 0.1}},
     )
     report.show(report.Report("a GPU", {}, 3.0, None, [], [model], [shapes], firsts))
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert {"gcn 41.0 25.0 1.64x 1.60 to 1.70 30 2 1.0e-07 2.0e-07", "kv.cat 9 1 30.0 35.0 8.0"} <= set(rows)
+    assert {"gcn 41.0 25.0 1.64x 1.60 to 1.70 30 2 1.0e-07 2.0e-07", "kv.cat 9 1 30.0 35.0 60.0 8.0"} <= set(rows)
     assert {"enable 9.000 0.100", "gcn: restride wrong: 1"} <= set(rows)
 
 

@@ -20,7 +20,7 @@ from restride.kernels import emitter
 @pytest.mark.parametrize(
     "function",
     [
-        lambda a, b: (a + b, (a * 2 - b, -a // b), 7 % b, a / b, a**2 & b | 1, 1 << b, abs(a - b), a.bit_length()),
+        lambda a, b: (a + b, (a * 2 - b, -a // b), 7 % b, a / b, a**2 & b | 1, 1 << b >> a, abs(a - b), a.bit_length()),
         lambda a, b: (max(a, b), largest(a, b, 3), a * 0, 1 * b + 0, a and b),
         lambda a, b: ("abcdefghij"[a], len(range(b)), float(a), f"{b}"),
         lambda a, b: (a in {2, 3}, len({a, b}), {1: 5}.get(b), (a, 1) < (b, 2), a + b if a == 3 else a != b),

@@ -15,7 +15,7 @@ atexit.register(lambda: harness.rand(4).flip(0))
 harness.rand(64).repeat(4), harness.rand(2).repeat(2)
 print(__name__, os.path.basename(sys.argv[0]), sys.argv[1:], sys.modules["__main__"].__dict__ is globals())
 print("the program's own", file=sys.stderr)
-os.chdir("/")
+os.chdir("/"), os.stat(__file__)
 """
 ARGUMENTS = ["--verify", "-m", "a b", "--", "-h", ""]
 

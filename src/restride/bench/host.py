@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from torch import Tensor
 import restride
 from restride.bench.inputs import BF16, device, ids, rand
 from restride.bench.report import ShapesResult
-from restride.dispatch.call import PLANS
-from restride.runtime import compiler
+from restride.dispatch import call, planning
+from restride.runtime import compiler, gate
 
 SHAPES, TOKENS, HIDDEN = 1000, 8192, 256
 SPARE_BYTES = 256 << 20
@@ -61,22 +62,31 @@ SEQUENCES = GROWING | RANDOM
 
 
 def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
-    """Each size is called twice, and what the first call takes over the second is the planning, unless it compiled."""
+    """Each size is called twice. Those that need a new kernel are counted, and not timed."""
     sizes = range(1, count + 1) if name in GROWING else random.Random(0).sample(range(1, TOKENS + 1), count)
-    extras, repeats = [], []
-    PLANS.clear()
-    compiler.COMPILED.clear()
+    for remembered in (call.PLANS, planning.RECIPES, compiler.COMPILED):
+        remembered.clear()
+    gate.forget()
+    prepare, plannings, times = call.prepare, [], []
+
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        prepared = prepare(*args)
+        plannings.append((time.perf_counter() - start) * 1e6)
+        return prepared
+
     torch.empty(SPARE_BYTES, dtype=torch.uint8, device=device())  # or growing results would time the allocator
-    with restride.use(min_bytes=0):
+    with restride.use(min_bytes=0), mock.patch.object(call, "prepare", timed):
         for size in sizes:
             function, *args = SEQUENCES[name](size)
             kernels = len(compiler.COMPILED)
+            plannings.clear()
             first, second = (_host_us(function, args) for _ in range(2))
             if len(compiler.COMPILED) == kernels:
-                extras.append(first - second)
-                repeats.append(second)
-    times = (statistics.median(extras), statistics.mean(extras), statistics.median(repeats))
-    return ShapesResult(name, count, len(compiler.COMPILED), *(round(us, 1) for us in times))
+                times.append((sum(plannings), first, second))
+    planned, firsts, seconds = zip(*times, strict=True)
+    figures = (statistics.median(planned), statistics.mean(planned), *map(statistics.median, (firsts, seconds)))
+    return ShapesResult(name, count, len(compiler.COMPILED), *(round(us, 1) for us in figures))
 
 
 def first_calls() -> dict[str, dict[str, float]]:

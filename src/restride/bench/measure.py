@@ -8,6 +8,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from restride.runtime import gate
 PEERS = ("eager", "compile", "flaggems")
 GEMS_FAMILY = re.compile("gather|scatter|index|embedding|repeat|tile|cat|stack|flip|roll|pad|copy|contiguous")
 MAX_COMPILED_INPUTS = 64  # torch.compile takes minutes over longer lists
+TURNS = 7
 SINGLE_PRECISION_ERROR = 1e-5  # allowed to any fp32 sum, since skew makes some runs far longer than the mean
 
 
@@ -137,7 +139,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
         peers = [peer for peer in peers if peer != "compile"]
     for contender in ("restride", *peers):
         try:
-            with _mode(case.deterministic), implementation(contender, case, min_bytes) as call:
+            with determinism(case.deterministic, fills=False), implementation(contender, case, min_bytes) as call:
                 args = _fresh(case)
                 _poison(written)
                 with logged() as lines:
@@ -152,7 +154,19 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
             schedules = served_schedules(lines)
             result.schedule, result.extra_bytes = ", ".join(schedules) or "pytorch", extra_bytes
             timing.problem = f"wrong: error {distance:.1e}" if schedules and not is_right(case, distance) else None
+    if by_wall_clock:
+        _in_turns(case, [name for name in ("restride", "eager") if result.us(name)], result, min_bytes)
     return result
+
+
+def _in_turns(case: Case, contenders: list[str], result: Result, min_bytes: int | None) -> None:
+    """The host's speed drifts by more than these two differ, so they are timed again, turn and turn about."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in contenders * TURNS:
+        with implementation(name, case, min_bytes) as call:
+            times[name].append(wall_us(partial(call, *case.args), calls=30))
+    for name, own in times.items():
+        result.timings[name].us = round(statistics.median(own), 1)
 
 
 def _fresh(case: Case, dtype: torch.dtype | None = None) -> list[Any]:
@@ -177,12 +191,12 @@ def _with_extra_memory(call: Callable[..., Tensor], args: list[Any], written: in
 
 
 @contextlib.contextmanager
-def _mode(deterministic: bool) -> Iterator[None]:
-    """Deterministic mode or not. Its filling of new memory is off, so as not to count against the peers."""
+def determinism(deterministic: bool, fills: bool) -> Iterator[None]:
+    """Deterministic mode or not. It `fills` new memory by default, which would count against one operator's peers."""
     settings: Any = importlib.import_module("torch.utils.deterministic")
     before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
     torch.use_deterministic_algorithms(deterministic)
-    settings.fill_uninitialized_memory = False
+    settings.fill_uninitialized_memory = fills
     try:
         yield
     finally:

@@ -58,7 +58,8 @@ class ShapesResult:
     kernels: int
     median_planning_us: float
     mean_planning_us: float
-    call_us: float  # once planned
+    first_call_us: float  # the whole of it
+    second_call_us: float
 
 
 @dataclass
@@ -190,7 +191,9 @@ def _models_table(report: Report) -> Table:
 
 
 def _shapes_table(report: Report) -> Table:
-    table = plain_table(["new shapes"], ["shapes", "kernels", "planning µs, median", "mean", "planned call µs"])
+    table = plain_table(
+        ["new shapes"], ["shapes", "kernels", "planning µs, median", "mean", "first call", "second call"]
+    )
     for one in report.new_shapes:
         table.add_row(*map(str, astuple(one)))
     return table

@@ -4,7 +4,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 import restride
 from restride.bench import inputs
+from restride.bench.measure import determinism
 from restride.bench.models import Step
 from restride.bench.report import ModelResult
 
@@ -24,7 +25,7 @@ AS_NEAR = 1.05  # where other operators' roundings outweigh ours, the two distan
 def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tiny: bool = False) -> ModelResult:
     torch.manual_seed(0)
     step = build(tiny)
-    with _determinism(step.deterministic):
+    with determinism(step.deterministic, fills=True):
         stock = _outcome(step)
         noise = _distance(_outcome(step), stock)
         with restride.use(min_bytes=min_bytes), restride.record() as calls:
@@ -81,13 +82,3 @@ def _distance(got: list[Tensor], want: list[Tensor]) -> float:
     apart = math.hypot(*(float((one.double() - other).norm()) for one, other in zip(got, want, strict=True)))
     distance = apart / math.hypot(*(float(tensor.double().norm()) for tensor in want))
     return float(f"{distance:.2e}") if distance < 1 else 1.0
-
-
-@contextlib.contextmanager
-def _determinism(wanted: bool) -> Iterator[None]:
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(wanted)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)

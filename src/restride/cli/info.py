@@ -40,7 +40,7 @@ def show(options: argparse.Namespace) -> int:
         "device": device_name(),
         "back end": backend.name if backend else "none (TRITON_INTERPRET=1 runs the kernels on the CPU)",
         "operators": ", ".join(name for operator in OPERATORS.values() for name in (operator.name, *operator.aliases)),
-        "cache": f"{code_cache.directory()} ({_kernels(len(files))})",
+        "cache": f"{code_cache.directory()} ({_files(len(files))})",
     }
     for name, value in facts.items():
         print(f"{name:<10} {value}")
@@ -48,9 +48,9 @@ def show(options: argparse.Namespace) -> int:
 
 
 def clear_cache(options: argparse.Namespace) -> int:
-    print(f"Deleted {_kernels(code_cache.clear())} from {code_cache.directory()}")
+    print(f"Deleted {_files(code_cache.clear())} from {code_cache.directory()}")
     return 0
 
 
-def _kernels(count: int) -> str:
-    return "1 kernel" if count == 1 else f"{count} kernels"
+def _files(count: int) -> str:
+    return "1 file" if count == 1 else f"{count} files"

@@ -7,8 +7,9 @@ import json
 import os
 import runpy
 import sys
+import zipfile
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 import restride
 from restride.cli.errors import UserError, check_output
@@ -70,8 +71,12 @@ def _run_as_main(words: list[str], is_module: bool) -> int:
     try:
         if is_module:
             runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-        else:
+        elif os.path.isdir(words[0]) or zipfile.is_zipfile(words[0]):
             runpy.run_path(words[0], run_name="__main__")
+        else:  # `run_path` would leave `__file__` relative, and take `__main__` away before the program's threads end
+            main = sys.modules["__main__"] = ModuleType("__main__")
+            main.__file__ = os.path.abspath(words[0])
+            exec(compile(Path(words[0]).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
     except (Exception, KeyboardInterrupt) as error:
         frames: TracebackType | None = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename in OUR_FRAMES:

@@ -44,7 +44,7 @@ def _bad_id(ids: Tensor, bound: int, wraps: bool) -> str | None:
     if least <= lowest and highest < bound:
         return None
     stored = stored.long()
-    position = _first((stored < least) | (stored >= bound))
+    position = first_true((stored < least) | (stored >= bound))
     return f"index {int(stored[position])} at position {list(position)} is out of bounds for a size of {bound}"
 
 
@@ -52,7 +52,7 @@ def _bad_count(transfer: Transfer, slots: Sequence[Tensor]) -> str | None:
     if runs := transfer.runs:
         counts, total = slots[1], int(slots[runs.ends.slot][-1])
         if int(slots[runs.least.slot]) < 0:
-            position = _first(counts < 0)
+            position = first_true(counts < 0)
             return f"count {int(counts[position])} at position {list(position)} is negative"
         return (
             None
@@ -70,5 +70,5 @@ def _bad_count(transfer: Transfer, slots: Sequence[Tensor]) -> str | None:
     return None
 
 
-def _first(flags: Tensor) -> tuple[int, ...]:
+def first_true(flags: Tensor) -> tuple[int, ...]:
     return tuple(map(int, torch.unravel_index(flags.flatten().byte().argmax(), flags.shape)))

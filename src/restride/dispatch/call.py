@@ -34,13 +34,7 @@ class Call:
 
     def __init__(self, operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
         tensors, addresses, key = _describe(operator, args, out)
-        prepared = PLANS.get(key)
-        if prepared is None:
-            signature = Signature._make(key)
-            result, blueprint = planning.plan(operator, args, signature)
-            starts = (out.data_ptr() if out is not None and out.shape == result.shape else 0, *addresses)
-            prepared = result, Program(blueprint, starts, tensors[0].device, signature.deterministic)
-            PLANS.put(key, prepared, len(tensors) + 1)
+        prepared = PLANS.get(key) or prepare(operator, args, out, addresses, Signature._make(key))
         self.operator, self.args, self.out, self.tensors, self._addresses = operator, args, out, tensors, addresses
         self._result, self.program = prepared
 
@@ -73,6 +67,17 @@ class Call:
         _, (_, *row), strides, dtype, *_ = self._result
         shape = (size // (strides[0] * dtype.itemsize), *row)
         return allocate(shape, strides, dtype, self.program.device, self.program.deterministic)
+
+
+def prepare(
+    operator: Operator, args: Sequence[Any], out: Tensor | None, addresses: list[int], signature: Signature
+) -> tuple[Operand, Program]:
+    """All that a new signature costs."""
+    result, blueprint = planning.plan(operator, args, signature)
+    starts = (out.data_ptr() if out is not None and out.shape == result.shape else 0, *addresses)
+    prepared = result, Program(blueprint, starts, signature.inputs[0][3], signature.deterministic)
+    PLANS.put(signature, prepared, len(addresses) + 1)
+    return prepared
 
 
 def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Lowering:

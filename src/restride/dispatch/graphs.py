@@ -9,6 +9,7 @@ kernels run in both passes. An in-place call that needs no derivative is `restri
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -24,7 +25,7 @@ PACKED = "str name, str keyword, str form, Tensor[] tensors, SymInt[] integers, 
 
 _library = torch.library.Library("restride", "DEF")
 _library.define(f"call({PACKED}) -> Tensor")
-_library.define(f"run(int[] order, {PACKED}) -> Tensor")
+_library.define(f"run(int[]? order, {PACKED}) -> Tensor")
 _library.define(f"run_(Tensor(a!) written, {PACKED}) -> ()")
 
 
@@ -37,7 +38,8 @@ def enter(name: str, args: tuple[Any, ...], out: Tensor | None, keyword: dict[st
             result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         )
     written: Tensor = args[0]
-    if torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+    tracked = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    if tracked or written.is_complex():  # Inductor takes no operator that writes to complex numbers
         return written.copy_(torch.ops.restride.call(*_packed(functional, (written.clone(), *args[1:]), keyword)))
     torch.ops.restride.run_(written, *_packed(name, args[1:], keyword))
     return written
@@ -47,18 +49,17 @@ def traced(name: str, args: tuple[Any, ...], keyword: dict[str, Any]) -> Tensor:
     """A functional call on tensors that have no values."""
     given = (*args, *keyword.values())
     tensors = split_arguments(given)[0]
-    order: list[int] = []
-    # PyTorch's rule for a traced call's strides is not always its rule for a real one's, so `run` is told the order.
-    # A result whose length is not known cannot be traced twice, and stays contiguous.
-    masked = name in ("index", "masked_select") and any(tensor.dtype == torch.bool for tensor in tensors[1:])
-    if not masked and name != "repeat_interleave":
-        with torch.no_grad():
-            order = list(calls.by_pytorch(name, args, keyword).dim_order())
 
-    def run() -> Tensor:
+    def run(order: Sequence[int] | None) -> Tensor:
         return cast(Tensor, torch.ops.restride.run(order, *_packed(name, args, keyword)))
 
-    return tracking.run(run, rule_of(name, given), given, None, calls.repeating(name, keyword))
+    # PyTorch's rule for a traced call's strides is not always its rule for a real one's. So a first `run`, which is
+    # dropped from the graph, finds the order of the axes, and the second is held to it. A result whose length is not
+    # known cannot be traced twice, and is contiguous.
+    masked = name in ("index", "masked_select") and any(tensor.dtype == torch.bool for tensor in tensors[1:])
+    with torch.no_grad():
+        order = () if masked or name == "repeat_interleave" else run(None).dim_order()
+    return tracking.run(partial(run, order), rule_of(name, given), given, None, calls.repeating(name, keyword))
 
 
 def _packed(name: str, args: Sequence[Any], keyword: dict[str, Any]) -> tuple[Any, ...]:
@@ -110,16 +111,17 @@ def _call(*packed: Any) -> Tensor:
     return calls.invoke(name, *args, **keyword)
 
 
-def _run(order: list[int], *packed: Any) -> Tensor:
+def _run(order: list[int] | None, *packed: Any) -> Tensor:
     with torch.no_grad():
         result = _call(*packed)
-    if (result.permute(order) if order else result).is_contiguous():
+    if order is None or (result.permute(order) if order else result).is_contiguous():
         return result
     return _laid_out(result, order).copy_(result)
 
 
-def _run_traced(order: list[int], *packed: Any) -> Tensor:
-    return _laid_out(calls.by_pytorch(*_unpacked(*packed)), order)
+def _run_traced(order: list[int] | None, *packed: Any) -> Tensor:
+    result = calls.by_pytorch(*_unpacked(*packed))
+    return torch.empty_like(result) if order is None else _laid_out(result, order)
 
 
 def _run_in_place(written: Tensor, *packed: Any) -> None:

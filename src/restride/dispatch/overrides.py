@@ -72,6 +72,16 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
             raise _Counted(arguments)
         return Call.fitting(operator, arguments, out)
 
+    def serve(call: Call, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        if record.OPEN:
+            rerun = Rerun(lambda *a, **k: prepared(a, k).run(), partial(stock, keyset), args, kwargs, call.out)
+            result = record.served(call, call.run, rerun)
+        else:
+            result = call.run()
+        if may_skip_python() and _is_as_given(call, args, kwargs):
+            gate.served(operator.name, call.program, rules.backend)
+        return result
+
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         # PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back.
@@ -97,19 +107,7 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
             except (Invalid, Unsupported) as refusal:
                 reason = _explained(refusal)
             else:
-                if record.OPEN:
-                    rerun = Rerun(lambda *a, **k: prepared(a, k).run(), partial(stock, keyset), args, kwargs, call.out)
-                    result = record.served(call, call.run, rerun)
-                else:
-                    result = call.run()
-                if (
-                    may_skip_python()
-                    and "out" not in kwargs
-                    and "grad_input" not in kwargs
-                    and _is_as_given(call, args)
-                ):
-                    gate.served(operator.name, call.program, rules.backend)
-                return result
+                return serve(call, keyset, args, kwargs)
         logger.debug("%s: pytorch (%s)", operator.name, reason)
         if record.OPEN:
             record.handed_back(operator.name, reason)
@@ -122,8 +120,10 @@ class _Counted(Exception):
     """A mask turned out to choose little. This brings its ids, so that PyTorch need not wait for the count again."""
 
 
-def _is_as_given(call: Call, args: tuple[Any, ...]) -> bool:
-    """Whether adapting the arguments left their tensors alone."""
+def _is_as_given(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call ran on the caller's own tensors, and wrote to none but the first."""
+    if "out" in kwargs or "grad_input" in kwargs:
+        return False
     if call.operator.adapt is None:
         return True
     given = split_arguments(args)[0]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -40,7 +40,7 @@ class Signature(NamedTuple):
 
 Planned = tuple[Operand, Blueprint]
 
-# By form: a signature without its sizes. See Note [Recipes].
+# By form, which is a signature without its sizes; a family also lacks the options. See Note [Recipes].
 RECIPES: PlanCache[list[Callable[..., Planned | None]]] = PlanCache(capacity=4096)
 
 
@@ -59,32 +59,33 @@ def plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Plann
         return _plan(operator, args, signature)
     numbers: list[int] = []
     kinds: list[object] = []
-    for shape, strides, *rest in _layouts(signature):
-        numbers += (*shape, *strides)
-        kinds += (len(shape), *rest)
+    for shape, strides, dtype, device, excess in _layouts(signature):
+        numbers += shape
+        numbers += strides
+        kinds += (len(shape), dtype, device, excess)
     options = signature.options
     if amounts := [amount for arg in args if _is_amounts(arg) for amount in arg]:
         numbers += amounts
         options = split_arguments([len(arg) if _is_amounts(arg) else arg for arg in args])[1]
     family = (*signature[2:5], operator.name, signature.out is None, *kinds)
 
-    recipes = RECIPES.get((family, options))
+    form = family, options
+    recipes = RECIPES.get(form)
     for place, recipe in enumerate(recipes or ()):
         if planned := recipe(*numbers):
             if place and recipes:  # the next shape is most likely of the same kind
-                RECIPES.put((family, options), [recipe, *(other for other in recipes if other is not recipe)], 1)
+                RECIPES.put(form, [recipe, *recipes[:place], *recipes[place + 1 :]], 1)
             return planned
-    # A scalar that changes with every call, such as a learning rate, must not be traced every time.
+    # A scalar that changes with every call, such as a learning rate, must not be traced every time. So once a
+    # family has been seen, other options are traced only when they come again.
     worthwhile = RECIPES.get(family) is None if recipes is None else len(recipes) < MAX_RECIPES
     RECIPES.put(family, [], 1)
-    if worthwhile:
-        recipe = recipe_of(lambda symbols: _plan(operator, *_with_numbers(args, signature, symbols)), numbers)
-        RECIPES.put((family, options), [recipe, *(recipes or ())], 1)
-        planned = recipe(*numbers)
-        assert planned is not None
-        return planned
-    RECIPES.put((family, options), recipes or [], 1)
-    return _plan(operator, args, signature)
+    if not worthwhile:
+        RECIPES.put(form, recipes or [], 1)
+        return _plan(operator, args, signature)
+    recipe = recipe_of(lambda symbols: _plan(operator, *_with_numbers(args, signature, symbols)), numbers)
+    RECIPES.put(form, [recipe, *(recipes or ())], 1)
+    return cast(Planned, recipe(*numbers))
 
 
 def _plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Planned:

@@ -139,6 +139,7 @@ class Symbol:
     __truediv__, __rtruediv__ = (_arithmetic("/", operator.truediv, swapped=swapped) for swapped in (False, True))
     __mod__, __rmod__ = (_arithmetic("%", operator.mod, swapped=swapped) for swapped in (False, True))
     __lshift__, __rlshift__ = (_arithmetic("<<", operator.lshift, swapped=swapped) for swapped in (False, True))
+    __rshift__, __rrshift__ = (_arithmetic(">>", operator.rshift, swapped=swapped) for swapped in (False, True))
     __pow__, __rpow__ = (_arithmetic("**", operator.pow, swapped=swapped) for swapped in (False, True))
     __and__ = __rand__ = _arithmetic("&", operator.and_)
     __or__ = __ror__ = _arithmetic("|", operator.or_, 0)
@@ -170,7 +171,7 @@ def opaque(function: Function) -> Function:
     return cast(Function, call)
 
 
-largest, smallest, gcd = opaque(max), opaque(min), opaque(math.gcd)
+largest, gcd = opaque(max), opaque(math.gcd)
 
 
 def settled(value: Value) -> Value:

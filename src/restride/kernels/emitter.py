@@ -10,11 +10,12 @@ from typing import NamedTuple
 import jinja2
 
 from restride.ir.symbols import settled
-from restride.ir.transfer import View
 from restride.kernels.addressing import Addressing, triton_type
 from restride.kernels.reducing import Reducing
 from restride.kernels.structure import Arguments, Number, Structure
 from restride.planner.plan import Launch
+
+Place = tuple[int, int]  # a slot, and an offset in bytes
 
 
 class Kernel(NamedTuple):
@@ -30,25 +31,25 @@ class BoundKernel(NamedTuple):
     kernel: Kernel
     programs: int
     warps: int
-    pointers: tuple[View, ...]
-    types: str  # theirs
+    pointers: tuple[Place, ...]
+    types: tuple[str, ...]  # theirs
     scalars: tuple[int, ...]
-    pieces: tuple[View, ...]  # sources whose addresses head the table
+    pieces: tuple[Place, ...]  # sources whose addresses head the table
     table: tuple[int, ...]  # the rest of it
 
 
 def bind(launch: Launch, max_programs: int) -> BoundKernel:
     arguments = Arguments(launch)
     kernel = emit(settled(arguments.structure(max_programs)))
-    pointers = tuple(arguments.pointers[name].strided(()) for name in kernel.pointers)
+    pointers = [arguments.pointers[name] for name in kernel.pointers]
     return BoundKernel(
         kernel,
         min(arguments.tile_count, max_programs),
         launch.tiling.warps,
-        pointers,
-        " ".join(view.dtype.name for view in pointers),
+        tuple((view.slot, view.offset) for view in pointers),
+        tuple(view.dtype.name for view in pointers),
         tuple(arguments.values[name] for name in kernel.scalars),
-        tuple(view.strided(()) for view in launch.transfer.sources) if launch.from_table else (),
+        tuple((view.slot, view.offset) for view in launch.transfer.sources) if launch.from_table else (),
         tuple(chain.from_iterable(arguments.table.values())),
     )
 

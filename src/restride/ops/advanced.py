@@ -15,7 +15,7 @@ from restride.ops.walk import Walk, as_ids, selected_bytes
 
 MAX_PACKED_ROW_BYTES = 128  # past this, ids weigh little beside their rows, and skip the rest of a sparse mask
 # A mask's ids are of a new number each time, so the call is planned anew while the device waits.
-REPLANNING = 16
+REPLANNING = 4
 STOCK_ROW_BYTES = 1024  # PyTorch moves aligned rows this long at the floor, which leaves nothing to pay for that
 
 

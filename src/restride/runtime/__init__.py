@@ -1,1 +1,1 @@
-"""Running a plan: the code cache, the plan cache and the launcher."""
+"""Running a plan: the caches, the compiler, the launcher and the gate."""

@@ -7,7 +7,7 @@ import torch
 
 from restride.backends import detect
 from restride.errors import CompileFailed
-from restride.ir.transfer import VECTOR_BYTES, View
+from restride.ir.transfer import VECTOR_BYTES
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import BoundKernel
 from restride.runtime import code_cache, private
@@ -41,21 +41,19 @@ def compiled(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device
     return kernel
 
 
-def pointer(tensor: torch.Tensor, view: View) -> Any:
-    """What Triton takes for a pointer to where `view` starts, whatever the tensor's own type."""
+def pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
+    """What Triton takes for a pointer so many bytes into the tensor, whatever its own type."""
     import triton
     import triton.language as tl
 
-    start = int(tensor.storage_offset()) * tensor.element_size() + view.offset
+    start = int(tensor.storage_offset()) * tensor.element_size() + offset
     first = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (1,), (1,))
-    return triton.reinterpret(first, getattr(tl, triton_type(view.dtype.name)))
+    return triton.reinterpret(first, getattr(tl, triton_type(dtype)))
 
 
 def _compile(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Compiled:
     spare = torch.empty(VECTOR_BYTES, dtype=torch.uint8, device="cpu")
-    stand_ins = [
-        pointer(spare, view._replace(offset=not known)) for view, known in zip(bound.pointers, aligned, strict=True)
-    ]
+    stand_ins = [pointer(spare, not known, dtype) for dtype, known in zip(bound.types, aligned, strict=True)]
     with detect.module_of(device).device(device):
         kernel = code_cache.load(bound.kernel).warmup(
             *stand_ins, *bound.scalars, grid=(1,), num_warps=bound.warps, **COMPILE_OPTIONS

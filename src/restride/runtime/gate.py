@@ -10,18 +10,14 @@ launches. Every rule stays in Python. Without a C++ compiler the drop-in does th
 import contextlib
 import ctypes
 import itertools
-from array import array
+import struct
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from restride.backends.profile import Backend, Driver
-from restride.ir.transfer import RESULT, SCRATCH
 from restride.runtime import building, private
 from restride.runtime.launcher import Program
-
-NO_BUFFER, RESULT_BUFFER = 0, 2  # as in replay.h; the other slots lie around the result's as they do here
-assert RESULT_BUFFER + SCRATCH - RESULT == 1
 
 
 class Verdict(NamedTuple):
@@ -65,23 +61,15 @@ def served(operator: str, program: Program, backend: Backend) -> None:
     # In deterministic mode the gate could not keep PyTorch from filling the result first.
     if not _library or program.measures or program.deterministic or not _has_driver(backend):
         return
-    words = [
-        _number((operator, True, program.schedule)),
-        program.least_bytes or 0,
-        program.scratch_bytes,
-        len(program.steps),
-    ]
-    for kernel, bound, places, table in program.steps:
-        if table or not kernel.loaded:
+    verdict = _number((operator, True, program.schedule))
+    words = [verdict, program.least_bytes or 0, program.scratch_bytes, len(program.steps)]
+    for kernel, bound in program.steps:
+        if bound.pieces or not kernel.loaded:
             return
         function, threads, shared_bytes, hidden = kernel.loaded
-        scalars = [NO_BUFFER] * 2 * (len(bound.scalars) + hidden)
-        scalars[1 : 2 * len(bound.scalars) : 2] = bound.scalars
-        words += (function, bound.programs, threads, shared_bytes, len(places) + len(scalars) // 2)
-        for slot, offset in places:
-            words += (RESULT_BUFFER + slot, offset)
-        words += scalars
-    _library.served(array("q", words).tobytes(), len(words))
+        words += (function, bound.programs, threads, shared_bytes, len(bound.pointers), len(bound.scalars) + hidden)
+        words += (*itertools.chain(*bound.pointers), *bound.scalars, *(0,) * hidden)
+    _library.served(struct.pack(f"{len(words)}q", *words), len(words))
 
 
 def forget() -> None:

@@ -1,6 +1,6 @@
 """`Program`: a plan made ready to run, again and again, on buffers of one signature."""
 
-from array import array
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -47,10 +47,8 @@ class Program:
         self._interpreted, self._current_device = _habits(device)
         starts, self.steps = (*starts, 0, 0, 0), []
         for bound in kernels:
-            places = [(view.slot, view.offset) for view in bound.pointers]
-            aligned = tuple([(starts[slot] + offset) % VECTOR_BYTES == 0 for slot, offset in places])
-            table = bound.pieces and ([(view.slot, view.offset) for view in bound.pieces], array("q", bound.table))
-            self.steps.append((compiler.compiled(bound, aligned, device), bound, places, table))
+            aligned = tuple([not (starts[slot] + offset) % VECTOR_BYTES for slot, offset in bound.pointers])
+            self.steps.append((compiler.compiled(bound, aligned, device), bound))
 
     def __call__(
         self, tensors: list[Tensor], addresses: list[int], make: Callable[[int], Tensor] | None = None
@@ -71,7 +69,7 @@ class Program:
             addresses += (0, 0)
         tensors += (scratch, scratch)
         for step in self.steps:
-            kernel, bound, places, table = step
+            kernel, bound = step
             if make and self.measures and step is self.steps[-1]:
                 rows, row_bytes = self.measures
                 count = int(scratch[rows.offset : rows.offset + rows.dtype.size].view(torch.int64))
@@ -79,18 +77,21 @@ class Program:
                 addresses[RESULT] = tensors[RESULT].data_ptr()
                 if not count:
                     break
-            if table:
-                tensors[TABLE] = self._upload(array("q", [addresses[slot] + at for slot, at in table[0]]) + table[1])
+            if bound.pieces:
+                tensors[TABLE] = self._upload([addresses[slot] + at for slot, at in bound.pieces], bound.table)
                 addresses[TABLE] = tensors[TABLE].data_ptr()
             if self._interpreted:
-                pointers = [compiler.pointer(tensors[view.slot], view) for view in bound.pointers]
+                typed = zip(bound.pointers, bound.types, strict=True)
+                pointers = [compiler.pointer(tensors[slot], offset, dtype) for (slot, offset), dtype in typed]
             else:
-                pointers = [addresses[slot] + offset for slot, offset in places]
+                pointers = [addresses[slot] + offset for slot, offset in bound.pointers]
             kernel.launch(bound.programs, *pointers, *bound.scalars)
         return tensors[RESULT]
 
-    def _upload(self, entries: "array[int]") -> Tensor:
-        table = torch.frombuffer(entries, dtype=torch.int64)
+    def _upload(self, addresses: list[int], rest: Sequence[int]) -> Tensor:
+        table = torch.frombuffer(
+            bytearray(struct.pack(f"{len(addresses) + len(rest)}q", *addresses, *rest)), dtype=torch.int64
+        )
         if self._interpreted:
             return table
         # A short copy rides in the command stream. A longer one waits for the device unless it is pinned.

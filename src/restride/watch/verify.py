@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from restride.dispatch.bounds import first_true
 from restride.dispatch.call import Call
 from restride.ir.reduction import EXTREMES, WRITE
 from restride.ir.transfer import Transfer
@@ -28,7 +29,7 @@ class Expectation:
 
     def __init__(self, call: Call, transfers: list[Transfer], rerun: Rerun) -> None:
         self._call, self._stock = call, rerun.prepared(rerun.stock)()
-        reductions = {"sum" if t.folds else t.update.reduction for t in transfers if t.folds or t.update}  # type: ignore[union-attr]
+        reductions = {t.update.reduction for t in transfers if t.update} | {"sum" for t in transfers if t.folds}
         self._writes = WRITE.reduction in reductions and call.operator.name in COUNTS
         self._reduces = bool(reductions - {WRITE.reduction})
         inexact = self._stock.is_floating_point() or self._stock.is_complex()
@@ -45,7 +46,7 @@ class Expectation:
         wrong = self._wrong(got)
         if not (count := int(wrong.count_nonzero())):
             return None
-        first = tuple(map(int, torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)))
+        first = first_true(wrong)
         values = f"{got[first].item()}, not {want[first].item()}"
         return f"{count:,} of {got.numel():,} elements, first at {list(first)}: {values}"
 

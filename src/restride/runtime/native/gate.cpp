@@ -9,7 +9,7 @@
 namespace {
 
 // A slot holds the high bits of a declined call's fingerprint, and below them the number of Python's verdict.
-constexpr uint64_t SLOTS = 1 << 17, VERDICTS = 1 << 10, MAX_REPLAYS = 1 << 13;
+constexpr uint64_t SLOTS = 1 << 17, VERDICTS = 1 << 10, MAX_REPLAYS = 1 << 15;  // a replay takes about 1 KiB
 std::atomic<uint64_t> slots[SLOTS], calls[VERDICTS], bytes[VERDICTS];
 
 std::mutex replays_lock;
@@ -22,6 +22,12 @@ struct Answer {
   std::vector<int64_t> launches;
 };
 thread_local Answer* answer = nullptr;
+
+// Calls nest, and an answer must never reach the call outside.
+struct Listening {
+  Answer own, *outer = std::exchange(answer, &own);
+  ~Listening() { answer = outer; }
+};
 
 struct Route {
   c10::OperatorHandle op;
@@ -38,7 +44,7 @@ struct Route {
       return std::all_of(given.begin(), given.end(), [&](const auto& value) { return describe(value, sink); });
     };
     Fingerprint call{seed};
-    if (!described(call)) return python->callBoxed(op, keys, &stack);
+    if (!described(call)) return void(ask_python(keys, stack));
     // PyTorch lets no named tensor out of a Python kernel.
     if ((was_declined(call.hash) || call.named) && try_stock(keys, stack)) return;
 
@@ -51,7 +57,12 @@ struct Route {
         return stack.push_back(std::move(result));
       }
     }
-    ask_python(keys, stack, call.hash, std::move(signature));
+    const auto first = signature.tensors.empty() ? at::Tensor() : *signature.tensors[0];
+    auto [declined, launches] = ask_python(keys, stack);
+    if (declined) slot(call.hash, 1) = slot(call.hash, 0).exchange((call.hash & -VERDICTS) | declined);
+    if (launches.empty()) return;
+    const auto& result = stack.back().toTensor();
+    keep(std::move(signature), Replay(std::move(launches), result, result.is_same(first)));
   }
 
  private:
@@ -77,6 +88,12 @@ struct Route {
     return found == replays.end() ? nullptr : found->second;
   }
 
+  static void keep(Signature signature, Replay replay) {
+    const std::lock_guard lock(replays_lock);
+    if (replays.size() >= MAX_REPLAYS) replays.clear();  // those still in use come back at once
+    replays.insert_or_assign(std::move(signature.text), std::make_shared<const Replay>(std::move(replay)));
+  }
+
   bool try_stock(c10::DispatchKeySet keys, c10::Stack& stack) const {
     try {
       stock.callBoxed(op, keys, &stack);
@@ -88,22 +105,10 @@ struct Route {
     }
   }
 
-  void ask_python(c10::DispatchKeySet keys, c10::Stack& stack, uint64_t hash, Signature signature) const {
-    Answer own;
-    struct Restore {
-      Answer* outer;
-      ~Restore() { answer = outer; }
-    } restore{std::exchange(answer, &own)};
-    const auto first = signature.tensors.empty() ? at::Tensor() : *signature.tensors[0];
+  Answer ask_python(c10::DispatchKeySet keys, c10::Stack& stack) const {
+    Listening listening;
     python->callBoxed(op, keys, &stack);
-
-    if (own.declined) slot(hash, 1) = slot(hash, 0).exchange((hash & -VERDICTS) | own.declined);
-    if (own.launches.empty()) return;
-    const auto& result = stack.back().toTensor();
-    auto replay = std::make_shared<const Replay>(std::move(own.launches), result, result.is_same(first));
-    const std::lock_guard lock(replays_lock);
-    if (replays.size() >= MAX_REPLAYS) replays.erase(replays.begin());
-    replays.insert_or_assign(std::move(signature.text), std::move(replay));
+    return std::move(listening.own);
   }
 };
 

@@ -16,17 +16,17 @@ struct Driver {
   int (*current_stream)(int device, void** stream);
 };
 
-// As Python writes them, in 64-bit words: a header, and then steps, each followed by its arguments.
+// As Python writes them, in 64-bit words: a header, and then steps, each followed by its pointers and its scalars.
 struct Header {
   int64_t verdict, bytes, scratch_bytes, steps;
 };
 struct Step {
-  int64_t function, programs, threads, shared_bytes, arguments;
+  int64_t function, programs, threads, shared_bytes, pointers, scalars;
 };
-struct Argument {
-  int64_t buffer, value;  // the value is added to the buffer's address
+struct Pointer {
+  int64_t slot, offset;  // as in ir/transfer.py: the scratch lies below 0, the result in 0, and then the tensors
 };
-enum Buffer { NONE, SCRATCH, RESULT };  // and then the call's tensors
+constexpr int LOWEST_SLOT = -3;
 
 struct Replay {
   std::vector<int64_t> launches;
@@ -53,20 +53,23 @@ struct Replay {
     const auto scratch = bytes ? at::empty_strided({bytes}, {1}, options.dtype(at::kByte)) : result;
 
     // The written ones come first: one that is copy-on-write then moves.
-    c10::SmallVector<int64_t, 16> addresses{0, int64_t(scratch.mutable_data_ptr()), int64_t(result.mutable_data_ptr())};
+    c10::SmallVector<int64_t, 16> addresses(-LOWEST_SLOT, int64_t(scratch.mutable_data_ptr()));
+    addresses.push_back(int64_t(result.mutable_data_ptr()));
     for (const auto* tensor : tensors) addresses.push_back(int64_t(tensor->const_data_ptr()));
     const auto* step = reinterpret_cast<const Step*>(&header() + 1);
     for (int64_t number = 0; number < header().steps; ++number) {
-      const c10::ArrayRef<Argument> arguments(reinterpret_cast<const Argument*>(step + 1), step->arguments);
+      const c10::ArrayRef<Pointer> pointers(reinterpret_cast<const Pointer*>(step + 1), step->pointers);
+      const c10::ArrayRef<int64_t> scalars(reinterpret_cast<const int64_t*>(pointers.end()), step->scalars);
       c10::SmallVector<int64_t, 64> values;
+      for (const auto& [slot, offset] : pointers) values.push_back(addresses[slot - LOWEST_SLOT] + offset);
+      values.append(scalars.begin(), scalars.end());
       c10::SmallVector<void*, 64> places;  // a 32-bit argument is read from its word's low half
-      for (const auto& [buffer, value] : arguments) values.push_back(addresses[buffer] + value);
       for (auto& value : values) places.push_back(&value);
       const int status = driver.launch(reinterpret_cast<void*>(step->function), step->programs, 1, 1, step->threads, 1,
                                        1, step->shared_bytes, stream, places.data(), nullptr);
       if (status && !number) return {};  // as on a thread that has no context yet
       TORCH_CHECK(!status, "restride: the driver refused a launch with error ", status);
-      step = reinterpret_cast<const Step*>(arguments.end());
+      step = reinterpret_cast<const Step*>(scalars.end());
     }
     return result;
   }
