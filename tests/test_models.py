@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import pytest
+import torch
 
 from restride.bench import host, models, report, steps
 from restride.cli import main
@@ -13,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::Deprec
 
 
 @pytest.fixture
-def extra():
+def extra(monkeypatch):
+    for name in ("index_select", "select"):  # which importing torch_geometric replaces for good
+        monkeypatch.setattr(torch, name, getattr(torch, name))
     for name in models.PACKAGES:
         pytest.importorskip(name)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from restride.dispatch.arguments import split_arguments
 from restride.dispatch.call import is_capturing, lower
 from restride.errors import BadIndex, EmptyAxis
-from restride.ir.transfer import RESULT, Index, Transfer
+from restride.ir.transfer import Index, Transfer
 from restride.ops import Operator
 
 
@@ -24,7 +24,7 @@ def check(operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
     except EmptyAxis as empty:
         problems = [_bad_id(tensors[empty.slot - 1], 0, wraps=False)]
     else:
-        slots = [tensors[RESULT] if out is None else out, *tensors]
+        slots = [tensors[0], *tensors]  # no index lies in the result's
         indices: dict[int, Index] = {index.view.slot: index for t in transfers for index in t.indices}
         problems = [_bad_id(slots[slot], prod(index.lengths), index.wraps) for slot, index in indices.items()]
         problems += [_bad_count(transfer, slots) for transfer in transfers]
@@ -54,19 +54,13 @@ def _bad_count(transfer: Transfer, slots: Sequence[Tensor]) -> str | None:
         if int(slots[runs.least.slot]) < 0:
             position = first_true(counts < 0)
             return f"count {int(counts[position])} at position {list(position)} is negative"
-        return (
-            None
-            if total == transfer.shape[0]
-            else f"the counts add up to {total}, and output_size is {transfer.shape[0]}"
-        )
+        if total != transfer.shape[0]:
+            return f"the counts add up to {total}, and output_size is {transfer.shape[0]}"
     if transfer.mask and transfer.mask.capacity is not None:
         mask, source = slots[transfer.mask.view.slot], slots[-1]
         chosen = int(mask.count_nonzero()) * prod(transfer.shape[:-1]) // max(mask.numel(), 1)
-        return (
-            None
-            if chosen <= source.numel()
-            else f"the mask chooses {chosen} elements, and the source has {source.numel()}"
-        )
+        if chosen > source.numel():
+            return f"the mask chooses {chosen} elements, and the source has {source.numel()}"
     return None
 
 

@@ -34,9 +34,9 @@ def enter(name: str, args: tuple[Any, ...], out: Tensor | None, keyword: dict[st
     functional = name.removesuffix("_")
     if functional == name:
         result = cast(Tensor, torch.ops.restride.call(*_packed(name, args, keyword)))
-        return (
-            result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
-        )
+        if out is not None and out.shape != result.shape:
+            out.resize_(result.shape)
+        return result if out is None else out.copy_(result)
     written: Tensor = args[0]
     tracked = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     if tracked or written.is_complex():  # Inductor takes no operator that writes to complex numbers
@@ -56,7 +56,7 @@ def traced(name: str, args: tuple[Any, ...], keyword: dict[str, Any]) -> Tensor:
     # PyTorch's rule for a traced call's strides is not always its rule for a real one's. So a first `run`, which is
     # dropped from the graph, finds the order of the axes, and the second is held to it. A result whose length is not
     # known cannot be traced twice, and is contiguous.
-    masked = name in ("index", "masked_select") and any(tensor.dtype == torch.bool for tensor in tensors[1:])
+    masked = name in ("index", "masked_select") and any(one.dtype in (torch.bool, torch.uint8) for one in tensors[1:])
     with torch.no_grad():
         order = () if masked or name == "repeat_interleave" else run(None).dim_order()
     return tracking.run(partial(run, order), rule_of(name, given), given, None, calls.repeating(name, keyword))

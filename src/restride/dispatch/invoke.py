@@ -73,7 +73,7 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
     if not record.OPEN:
         return run()
     named = keyword if out is None else {**keyword, "out": out}
-    return record.served(call, run, Rerun(partial(attempt, name), twin(name), args, named, written))
+    return record.served(call, run, Rerun(partial(partial, attempt, name), twin(name), args, named, written))
 
 
 def repeating(name: str, keyword: Collection[str]) -> Callable[..., Tensor]:

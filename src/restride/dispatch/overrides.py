@@ -72,9 +72,14 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
             raise _Counted(arguments)
         return Call.fitting(operator, arguments, out)
 
+    def repeated(*args: Any, **kwargs: Any) -> Callable[[], Tensor]:
+        """Where the gate repeats a call, only its launches are left."""
+        call = prepared(args, kwargs)
+        return call.run if _is_as_given(call, args, kwargs) else lambda: prepared(args, kwargs).run()
+
     def serve(call: Call, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if record.OPEN:
-            rerun = Rerun(lambda *a, **k: prepared(a, k).run(), partial(stock, keyset), args, kwargs, call.out)
+            rerun = Rerun(repeated, partial(stock, keyset), args, kwargs, call.out)
             result = record.served(call, call.run, rerun)
         else:
             result = call.run()

@@ -42,9 +42,8 @@ class Record(Mapping[str, Tally]):
             return "No call reached restride: it was off, or no tensor of its operators was on its device."
         lines = list(tally.table(tallies, self._verify, self._compare))
         if self._compare:
-            stock, saved = (
-                sum(getattr(one, f"{name}_seconds") for one in tallies.values()) for name in ("stock", "saved")
-            )
+            stock = sum(one.stock_seconds for one in tallies.values())
+            saved = sum(one.saved_seconds for one in tallies.values())
             gain = f"{'saved' if saved >= 0 else 'LOST'} {tally.milliseconds(abs(saved))}"
             lines.append(f"restride {gain} of the {tally.milliseconds(stock)} that PyTorch takes for the served calls.")
         if self._verify:

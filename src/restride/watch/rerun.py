@@ -7,25 +7,27 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from restride.backends import detect
 
+Result = TypeVar("Result")
+
 LIBRARIES = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
 TIMED_TURNS = 3  # of which the first may have to load a kernel, or ask the driver for memory
 
 
 class Rerun(NamedTuple):
-    ours: Callable[..., Tensor]
+    ours: Callable[..., Callable[[], Tensor]]  # takes the arguments, and gives what a repeated call has left to do
     stock: Callable[..., Tensor]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     written: Tensor | None
 
-    def prepared(self, function: Callable[..., Tensor], widen: torch.dtype | None = None) -> Callable[[], Tensor]:
+    def prepared(self, function: Callable[..., Result], widen: torch.dtype | None = None) -> Callable[[], Result]:
         """The call on a copy of what it writes, with its floats cast to `widen` or its complex kin."""
 
         def own(value: Any) -> Any:
@@ -49,7 +51,7 @@ class Rerun(NamedTuple):
     def seconds(self, device: torch.device) -> tuple[float, float]:
         """PyTorch's time and ours, by the wall clock from an idle device to an idle device: the best of a few turns."""
         wait, best = detect.module_of(device).synchronize, [math.inf, math.inf]
-        calls = [self.prepared(self.stock), self.prepared(self.ours)]
+        calls = [self.prepared(self.stock), self.prepared(self.ours)()]
         for _ in range(TIMED_TURNS):
             for place, call in enumerate(calls):
                 wait(device)
