@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import threading
+import warnings
 from dataclasses import replace
 from unittest import mock
 
@@ -71,6 +72,23 @@ def test_a_declined_call_reaches_python_once_and_is_still_counted():
     assert overloads == ["cat"]
     assert calls["cat"].handed_back == {"below min_bytes": 5}
     assert_same(results[-1], want)
+
+
+def test_a_declined_join_keeps_its_gradient_its_errors_and_the_kernel_beneath():
+    pieces, beneath = [rand(2, 3).requires_grad_(), rand(4, 3)], torch.library.Library("aten", "IMPL")
+    with restride.use(min_bytes=2**20), asked() as overloads:
+        for join in (torch.cat, torch.cat, torch.ops.aten.cat):  # the last comes boxed
+            join(pieces).sum().backward()
+            with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+                join(pieces, 1)
+    assert (pieces[0].grad == 3).all() and overloads.count("cat") == 4
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        beneath.impl("cat", lambda tensors, dim=0: tensors[1] * 1, detect.current().dispatch_key, allow_override=True)
+    with restride.use(min_bytes=2**20):
+        assert [len(torch.cat(pieces)) for _ in range(2)] == [4, 4]
+        beneath._destroy()
+        assert len(torch.cat(pieces)) == 6
 
 
 def test_a_verdict_holds_only_for_the_same_call_and_settings():

@@ -49,7 +49,14 @@ def _built_in(folder: Path) -> Path:
     """The file's name holds a hash of how it was made, and one of its content, so a damaged one is never loaded."""
     home = Path(torch.__file__).parent
     flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
-    flags += [f"-I{home / 'include'}", str(SOURCES / "gate.cpp"), f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
+    flags += [
+        "-fno-access-control",
+        f"-I{home / 'include'}",
+        str(SOURCES / "gate.cpp"),
+        f"-L{home / 'lib'}",
+        "-lc10",
+        "-ltorch_cpu",
+    ]
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".cpp", ".h")]
     made_of = (sources, torch.__version__, torch.version.git_version, platform.machine())
     stem = f"restride_gate_{_digest(repr((made_of, platform.libc_ver(), flags)).encode())}"

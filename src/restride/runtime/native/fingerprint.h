@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <ATen/core/IListRef.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
@@ -9,16 +10,22 @@
 
 namespace {
 
+bool describe(const at::Tensor& given, auto& sink) {
+  if (!given.defined()) return sink.words(5, 0), true;
+  const auto& tensor = *given.unsafeGetTensorImpl();
+  if (tensor.is_python_dispatch() || tensor.is_nested() || tensor.layout() != c10::kStrided) return false;
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const uint64_t type = uint64_t(tensor.dtype().toScalarType()), device = uint16_t(tensor.device().index());
+  sink.tensor(given);
+  sink.words(tensor.key_set().raw_repr(), sizes.size() << 32 | type << 16 | device);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) sink.words(sizes[axis], strides[axis]);
+  return true;
+}
+
 // Gives `sink` each tensor among the arguments, and words for the rest. False if one has no such description.
 bool describe(const c10::IValue& value, auto& sink) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    const auto& tensor = *value.toTensor().unsafeGetTensorImpl();
-    if (tensor.is_python_dispatch() || tensor.is_nested() || tensor.layout() != c10::kStrided) return false;
-    const auto sizes = tensor.sizes(), strides = tensor.strides();
-    const uint64_t type = uint64_t(tensor.dtype().toScalarType()), device = uint16_t(tensor.device().index());
-    sink.tensor(value.toTensor());
-    sink.words(tensor.key_set().raw_repr(), sizes.size() << 32 | type << 16 | device);
-    for (size_t axis = 0; axis < sizes.size(); ++axis) sink.words(sizes[axis], strides[axis]);
+  if (value.isTensor()) {
+    return describe(value.toTensor(), sink);
   } else if (value.isList()) {
     const auto items = value.toListRef();
     sink.words(1, items.size());
@@ -32,9 +39,20 @@ bool describe(const c10::IValue& value, auto& sink) {
     for (const char letter : value.toStringRef()) sink.words(4, letter);
   } else {
     sink.words(5, 0);
-    return value.isNone() || value.isTensor();
+    return value.isNone();
   }
   return true;
+}
+
+// The same words as for the list, boxed. Left to itself, the compiler calls each of a tensor's accessors.
+[[gnu::flatten]] bool describe(const at::ITensorListRef& tensors, auto& sink) {
+  sink.words(1, tensors.size());
+  const auto all = [&](const auto& list) {
+    for (const at::Tensor& tensor : list)
+      if (!describe(tensor, sink)) return false;
+    return true;
+  };
+  return tensors.isUnboxed() ? all(tensors.toUnboxed()) : all(tensors);
 }
 
 // A hash of all that routing may look at. Two calls that share one by chance only share a route, which is harmless.
@@ -48,7 +66,8 @@ struct Fingerprint {
   }
   void real(uint64_t) { words(6, 0); }
   void tensor(const auto& tensor) {
-    if constexpr (requires { tensor.has_names(); }) named |= tensor.has_names();
+    const auto& own = *tensor.unsafeGetTensorImpl();
+    if constexpr (requires { own.has_named_tensor_meta(); }) named |= own.has_named_tensor_meta();
   }
 };
 

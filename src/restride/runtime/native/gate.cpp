@@ -1,8 +1,9 @@
 // A kernel in front of each Python override, which does with a call what Python did with its like.
-// It knows no operator and no vendor: see Note [The gate] in gate.py.
+// It knows no rule and no vendor: see Note [The gate] in gate.py.
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/cat_ops.h>
 
 #include "replay.h"
 
@@ -28,6 +29,13 @@ struct Listening {
   Answer own, *outer = std::exchange(answer, &own);
   ~Listening() { answer = outer; }
 };
+
+// These members are private, hence -fno-access-control. If they are ever gone, calls are boxed.
+const c10::KernelFunction* unboxed(const auto& safe) {
+  if constexpr (requires { safe.kernel_.isValid() && safe.token_->isValid(); })
+    if (safe.token_ && safe.token_->isValid()) return &safe.kernel_;
+  return nullptr;
+}
 
 struct Route {
   c10::OperatorHandle op;
@@ -63,6 +71,18 @@ struct Route {
     if (launches.empty()) return;
     const auto& result = stack.back().toTensor();
     keep(std::move(signature), Replay(std::move(launches), result, result.is_same(first)));
+  }
+
+  // Boxing a thousand tensors takes a tenth as long as joining them, so a declined join goes on as it came.
+  at::Tensor take_join(c10::DispatchKeySet keys, const at::ITensorListRef& tensors, int64_t dim) const {
+    Fingerprint call{seed};
+    call.words(0, at::globalContext().deterministicAlgorithms());
+    const auto* kernel = unboxed(stock);
+    if (kernel && describe(tensors, call) && describe(c10::IValue(dim), call) && was_declined(call.hash))
+      return kernel->call<at::Tensor, const at::ITensorListRef&, int64_t>(op, keys, tensors, dim);
+    c10::Stack stack{tensors, dim};
+    take(keys, stack);
+    return std::move(stack.back()).toTensor();
   }
 
  private:
@@ -122,6 +142,23 @@ struct Gate final : c10::OperatorKernel {
   }
 };
 
+struct JoinGate final : c10::OperatorKernel {
+  std::shared_ptr<const Route> route;
+
+  explicit JoinGate(Route route) : route(std::make_shared<const Route>(std::move(route))) {}
+
+  at::Tensor operator()(c10::DispatchKeySet keys, const at::ITensorListRef& tensors, int64_t dim) {
+    return std::shared_ptr(route)->take_join(keys, tensors, dim);
+  }
+};
+
+c10::KernelFunction gate_for(const Route& route) {
+  if (std::is_same_v<at::_ops::cat::schema, at::Tensor(const at::ITensorListRef&, int64_t)> &&
+      route.op.operator_name() == c10::OperatorName(at::_ops::cat::name, ""))
+    return c10::KernelFunction::makeFromUnboxedFunctor<false, JoinGate>(std::make_unique<JoinGate>(route));
+  return c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Gate>(route)));
+}
+
 struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -150,9 +187,8 @@ void put_up(uint64_t seed) {
     place.words(std::hash<std::string>{}(name.name + "." + name.overload_name), uint64_t(route.key));
     route.python = route.op.getComputedKernelForDispatchKey(route.key);
     route.arguments = route.op.schema().arguments().size(), route.seed = place.hash;
-    auto gate = c10::BoxedKernel::makeFromFunctor(std::make_unique<Gate>(route));
-    registrations.push_back(c10::Dispatcher::singleton().registerImpl(
-        name, route.key, c10::KernelFunction::makeFromBoxedKernel(std::move(gate)), {}, nullptr, "restride's gate"));
+    auto& dispatcher = c10::Dispatcher::singleton();
+    registrations.push_back(dispatcher.registerImpl(name, route.key, gate_for(route), {}, nullptr, "restride's gate"));
   }
 }
 
