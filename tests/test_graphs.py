@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from harness import DEVICE, LAYOUTS, assert_same, ids, rand
+from harness import DEVICE, LAYOUTS, assert_same, ids, python, rand
 from test_fits import network
 from test_gradients import CALLS, Stock
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -18,6 +18,14 @@ BACKEND = "aot_eager" if DEVICE == "cpu" else "inductor"
 @pytest.fixture(autouse=True)
 def fresh():
     torch.compiler.reset()
+
+
+def whole_graph(function):
+    """On torch 2.9 a size that depends on values must be allowed, for PyTorch's own operators too."""
+    compiled = torch.compile(function, fullgraph=True, backend=BACKEND)
+    if torch.__version__ >= "2.10":
+        return compiled
+    return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)(compiled)
 
 
 @pytest.mark.parametrize("backend", ["eager", BACKEND])
@@ -54,6 +62,30 @@ def test_turning_it_on_does_not_recompile():
     assert counter.frame_count == 1
 
 
+COMPILE_AFTER_DISABLE = """
+import torch, restride
+from harness import DEVICE
+from torch._dispatch.python import enable_python_dispatcher
+
+def work():
+    x = torch.ones(4, 2, 2, device=DEVICE, requires_grad=True)
+    torch.compiler.reset()
+    torch.compile(torch.sin, backend="aot_eager")(x)
+    with enable_python_dispatcher():
+        return x.clone().sum() + x.repeat(2, 1, 1).sum() + torch.nn.functional.pad(x, (1, 1), "circular").sum()
+
+with restride.use(min_bytes=0):
+    print(work().item())
+print(work().item())
+"""
+
+
+def test_compiling_after_disable_finds_pytorchs_kernels():
+    """In a process of its own, where the compiler first meets these operators overridden. A stale route segfaults."""
+    done = python("-c", COMPILE_AFTER_DISABLE)
+    assert (done.returncode, done.stdout.split()) == (0, ["80.0", "80.0"]), done.stderr
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_a_direct_call_compiles_whole_and_runs_our_kernels_in_both_passes(name):
     index = ids(3, 4)
@@ -68,7 +100,7 @@ def test_a_direct_call_compiles_whole_and_runs_our_kernels_in_both_passes(name):
         return (result, grads), [{name for name in calls if calls[name].served} for calls in (forward, backward)]
 
     want, (_, eager_operators) = passes(stock)[0], passes(ours)
-    got, operators = passes(torch.compile(ours, fullgraph=True, backend=BACKEND))
+    got, operators = passes(whole_graph(ours))
     torch.testing.assert_close(got, want)
     assert operators[0] and operators[1] <= eager_operators[0] | eager_operators[1]
     assert bool(operators[1]) == bool(eager_operators[1])

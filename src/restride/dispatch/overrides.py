@@ -38,7 +38,7 @@ def install(rules: Routing | None) -> None:
     with lock:
         if _library is not None:
             gate.take_down()
-            private.unregister(_library)
+            private.unregister(_library, {overload for overload, _ in _stock})
         routing.active, _library = rules, None
         if rules is None:
             return

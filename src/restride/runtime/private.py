@@ -3,7 +3,7 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -46,9 +46,13 @@ def key_number(key: str) -> int:
     return int(torch._C._dispatch_key_parse(key).value)
 
 
-def unregister(library: torch.library.Library) -> None:
+def unregister(library: torch.library.Library, overloads: Iterable[str]) -> None:
     """Take a library's kernels out of the dispatcher. Dropping the last reference does the same, later."""
     getattr(library, "_destroy", lambda: None)()
+    # torch.compile's dispatcher remembers which keys had a kernel, and would jump to one that is gone.
+    for overload in overloads:
+        name, _, form = overload.partition(".")
+        getattr(getattr(getattr(torch.ops.aten, name), form or "default"), "_dispatch_cache", {}).clear()
 
 
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
