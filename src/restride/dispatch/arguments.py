@@ -49,14 +49,14 @@ def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:
 
 def with_tensors(args: Iterable[Any], replacements: Iterable[Any], kind: Any = Tensor) -> list[Any]:
     """The arguments, with these in place of their tensors, in slot order."""
-    remaining = iter(replacements)
-
-    def swap(arg: Any) -> Any:
+    # No recursive closure: that is a cycle, which would keep the tensors until the next garbage collection.
+    remaining, swapped = iter(replacements), []
+    for arg in args:
         if type(arg) is list:
-            return list(map(swap, arg))
-        return next(remaining) if isinstance(arg, kind) else arg
-
-    return list(map(swap, args))
+            swapped.append(with_tensors(arg, remaining, kind))
+        else:
+            swapped.append(next(remaining) if isinstance(arg, kind) else arg)
+    return swapped
 
 
 def require_plain(args: Iterable[Any]) -> None:

@@ -93,17 +93,17 @@ def _form(value: Any, tensors: list[Tensor], integers: list[int], floats: list[f
 def _unpacked(name: str, keyword: str, form: str, *lists: Sequence[Any]) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
     sources: dict[str, Iterator[Any]] = dict(zip(("tensor", "integer", "float"), map(iter, lists), strict=True))
     sources["complex"] = map(complex, sources["float"], sources["float"])
-
-    def value(part: Any) -> Any:
-        if isinstance(part, list):
-            return [value(item) for item in part]
-        if isinstance(part, str):
-            return next(sources[part])
-        return part["text"] if isinstance(part, dict) else FORMATS[part] if type(part) is int else part
-
-    args = value(json.loads(form))
+    args = _value(json.loads(form), sources)
     last = {keyword: args.pop()} if keyword else {}
     return name, tuple(args), last
+
+
+def _value(part: Any, sources: dict[str, Iterator[Any]]) -> Any:
+    if isinstance(part, list):
+        return [_value(item, sources) for item in part]
+    if isinstance(part, str):
+        return next(sources[part])
+    return part["text"] if isinstance(part, dict) else FORMATS[part] if type(part) is int else part
 
 
 def _call(*packed: Any) -> Tensor:

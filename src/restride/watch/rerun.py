@@ -29,24 +29,21 @@ class Rerun(NamedTuple):
 
     def prepared(self, function: Callable[..., Result], widen: torch.dtype | None = None) -> Callable[[], Result]:
         """The call on a copy of what it writes, with its floats cast to `widen` or its complex kin."""
-
-        def own(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(own, value))
-            if not isinstance(value, Tensor):
-                return value
-            if widen and (value.is_floating_point() or value.is_complex()):
-                return value.detach().to(
-                    widen.to_complex() if value.is_complex() else widen, copy=value is self.written
-                )
-            if value is not self.written:
-                return value.detach()
-            return value.detach().new_empty_strided(value.shape, value.stride()).copy_(value.detach())
-
-        written = own(self.written)
-        args = [written if arg is self.written else own(arg) for arg in self.args]
-        kwargs = {name: written if arg is self.written else own(arg) for name, arg in self.kwargs.items()}
+        written = self._own(self.written, widen)
+        args = [written if arg is self.written else self._own(arg, widen) for arg in self.args]
+        kwargs = {name: written if arg is self.written else self._own(arg, widen) for name, arg in self.kwargs.items()}
         return lambda: function(*args, **kwargs)
+
+    def _own(self, value: Any, widen: torch.dtype | None) -> Any:
+        if isinstance(value, list):
+            return [self._own(item, widen) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if widen and (value.is_floating_point() or value.is_complex()):
+            return value.detach().to(widen.to_complex() if value.is_complex() else widen, copy=value is self.written)
+        if value is not self.written:
+            return value.detach()
+        return value.detach().new_empty_strided(value.shape, value.stride()).copy_(value.detach())
 
     def seconds(self, device: torch.device) -> tuple[float, float]:
         """PyTorch's time and ours, by the wall clock from an idle device to an idle device: the best of a few turns."""
