@@ -15,7 +15,8 @@ import restride
 
 def tensors_in_cycles(step):
     """How many tensors only the collector could free after a step."""
-    gc.collect()
+    while gc.collect():  # what the compiler left behind takes several passes
+        pass
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         step()
