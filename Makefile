@@ -2,8 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+OLD := .venv/triton-3.0
+SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench triton-3.0
 
 demo: $(READY)
 	$(BIN)/restride demo
@@ -18,6 +20,12 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/restride bench
+
+# The oldest Triton that a vendor ships, for tests/test_compile.py. It needs Python 3.12 or older, and borrows torch.
+triton-3.0: $(READY)
+	$(BIN)/python -m venv $(OLD)
+	$(OLD)/bin/python -m pip install --no-deps triton==3.0.0
+	$(BIN)/python -c '$(SITE)' > "$$($(OLD)/bin/python -c '$(SITE)')/borrowed.pth"
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

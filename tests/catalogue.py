@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from harness import DEVICE, check_move, check_sum, check_write, ids, profile, rand
 
-from restride.backends.profile import Tile
+from restride.backends.profile import RowTiles, Tile
 from restride.dispatch.invoke import twin
 from restride.ops import OPERATORS
 
@@ -19,6 +19,9 @@ TINY_RADIX = {"max_counted_entries": 0, "radix": Tile(warps=1, depth=8), "max_di
 LINES = {"min_line_entries": 0, "lines": Tile(warps=2, depth=2)}
 PIECES = {**LINES, "piece_length": 32, "line_bytes": 1}
 QUEUED = {"min_queue_length": 0, "samples": 32}
+BY_ROW = {"row_block": 32, "lookup_tiles": Tile(warps=1, depth=4)}
+ROW_TILES = {"atomic_tiles": RowTiles(rows=4, doubled_from=64, columns=32, warps=1)}
+FAT = {"fat_block": 256, "busy_programs": 3}
 IN_SCRATCH = {"max_owner_entries": 0, "max_pairwise_length": 0}
 ROUTES = {
     "default": {},
@@ -151,6 +154,15 @@ CATALOGUE = {
     "unpacked_rows": Entry(
         MASKED, "masked_scatter", lambda r, i: (r(50, 128), r(50, 1, dtype=BOOL), r(6400)), {}, True
     ),
+    "whole_rows": Entry("whole_rows", "index_select", lambda r, i: (r(2, 9, 200), 1, i(9, 5)), BY_ROW),
+    "whole_rows_two_indices": Entry("whole_rows", "index", lambda r, i: (r(5, 6, 7), [i(5, 3, 1), i(6, 2)]), BY_ROW),
+    "tiles": Entry("tiles", "index_select", lambda r, i: (r(11, 30, dtype=BF16), 1, i(30, 45)), BY_ROW),
+    "fat": Entry("fat", "cat", lambda r, i: ([r(n, 7) for n in (50, 3, 64)], 0), FAT),
+    "fat_vectors": Entry("fat", "repeat", lambda r, i: (r(5, 40), (3, 3)), FAT),
+    "atomic_tiles": Entry("strided+atomic_tiles", "index_add", rows(7, 30, 47), ROW_TILES),
+    "atomic_tiles_in_scratch": Entry(
+        "strided+atomic_tiles+finish", "index_reduce", rows(7, 70, 24, BF16, "amin"), ROW_TILES | IN_SCRATCH
+    ),
     "runs": Entry("runs", "repeat_interleave", lambda r, i: (i(1, 900) + 3, 2700)),
     "atomics_rows": Entry("strided+atomics", "index_add", rows(7, 90, 32)),
     "atomics_per_element": Entry("atomics", "scatter_add", lambda r, i: (r(9, 8), 1, i(8, 9, 70), r(9, 70)), {}, True),
@@ -229,6 +241,14 @@ CATALOGUE = {
     ),
 }
 
+# Too large to run everywhere. They are compiled, since a profile's largest tiles show only at such sizes.
+FULL_SIZE = {
+    "long_rows": Entry("", "index_select", lambda r, i: (r(9, 20_000), 0, i(9, 50))),
+    "long_lines": Entry("", "gather", lambda r, i: (r(9, 8192), 1, i(8192, 9, 8192))),
+    "long_join": Entry("", "cat", lambda r, i: ([r(300, 256) for _ in range(4)], 0)),
+    "long_sum": Entry("", "index_add", rows(9, 4096, 4096)),
+    "wide_transpose": Entry("", "clone", lambda r, i: (r(512, 512, dtype=BF16).T,), keyword=CONTIGUOUS),
+}
 
 # Which operands get stride 0, and on which axes. Loads then shrink, and tile shapes that only happened
 # to agree no longer do.

@@ -1,66 +1,102 @@
-"""Compiles the catalogue's kernels for sm_90, with no GPU, and prints the memory instructions of each as JSON."""
+"""Compiles the catalogue's kernels for a GPU that is not there, and prints what each entry's are made of as JSON.
 
+The runtime's own code does it, with a stand-in for Triton's driver.
+"""
+
+import argparse
+import contextlib
 import json
 import re
-import sys
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import triton
-import triton.language as tl
-from catalogue import BROADCASTS, CATALOGUE, broadcast
+from catalogue import BROADCASTS, CATALOGUE, FULL_SIZE, broadcast
+from harness import launches_of
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from restride.backends import detect
-from restride.dispatch import explain
-from restride.kernels.addressing import triton_type
+from restride.backends import shipped
 from restride.kernels.emitter import bind
 from restride.kernels.structure import Arguments
-from restride.planner import make_plan, plan
-from restride.runtime import code_cache
-from restride.runtime.compiler import COMPILE_OPTIONS
+from restride.planner import plan
+from restride.runtime import compiler
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+    "gfx1100": GPUTarget("hip", "gfx1100", 32),
+}
+INSTRUCTIONS = re.compile(
+    r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+|\b(?:global|buffer|flat)_[a-z]+_\w+|s_trap"
+)
 
 
-def compile_for_sm90(launch, max_programs):
-    bound, views = bind(launch, max_programs), Arguments(launch).pointers
-    function = code_cache.load(bound.kernel)
-    types = [f"*{getattr(tl, triton_type(dtype)).name}" for dtype in bound.types]
-    types = [name.replace("uint", "u").replace("int", "i") for name in types]
-    types += [parameter.annotation for parameter in function.params[len(types) :]]
-    aligned = {
-        (n,): [["tt.divisibility", 16]] for n, name in enumerate(bound.kernel.pointers) if views[name].alignment == 16
-    }
-    source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
-    return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": bound.warps, **COMPILE_OPTIONS})
+class Typed(Exception):
+    """The front end has accepted the kernel, which is where the interpreter's leniency would show."""
 
 
-def instructions(entry, arguments, **limits):
-    backend, launches = replace(detect.REFERENCE, **entry.limits, **limits), []
-
-    def planned(transfers, *_):
-        made = make_plan(transfers, backend, entry.deterministic)
-        launches.extend(made.steps)
-        return made
-
-    with mock.patch.object(explain, "make_plan", planned):
-        explain.explain(entry.function, *arguments)
-    assert launches
-    ptx = "".join(compile_for_sm90(launch, backend.max_programs).asm["ptx"] for launch in launches)
-    return sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+", ptx)))
+def front_end_only(*args, make_ir=ASTSource.make_ir):
+    make_ir(*args)
+    raise Typed
 
 
-def main(variant):
-    found, limits = {}, {}
-    if variant == "wide":
-        plan.INT32_LIMIT, limits = 0, {"max_programs": 1}
-    for name, entry in CATALOGUE.items():
-        arguments = entry.arguments(device="meta")
-        found[name] = instructions(entry, arguments, **limits)
-        for kind in BROADCASTS if variant == "broadcast" else ():
-            instructions(entry, broadcast(entry, arguments, *kind))
-    print(json.dumps(found))
+def build(launch, backend, whole, seen={}):  # noqa: B006
+    bound, views = bind(launch, backend.max_programs), Arguments(launch).pointers
+    aligned = tuple(views[name].alignment == 16 for name in bound.kernel.pointers)
+    key = bound.kernel.source, bound.warps, bound.types, aligned, whole
+    if key not in seen:
+        seen[key] = None
+        stages = contextlib.nullcontext() if whole else mock.patch.object(ASTSource, "make_ir", front_end_only)
+        with stages, contextlib.suppress(Typed):
+            seen[key] = compiler.warmed_up(bound, aligned, backend.device_asserts)[2]
+    return seen[key] if whole else None
+
+
+def main(options):
+    target, base = TARGETS[options.target], shipped(options.profile)
+    base = base.with_warp_size(target.warp_size) if target.backend == "hip" else base
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    if options.variant == "wide":
+        plan.INT32_LIMIT, base = 0, replace(base, max_programs=1)
+    found, built = {}, set()
+    for name, entry in (FULL_SIZE | CATALOGUE).items():
+        backend, arguments = replace(base, **entry.limits), entry.arguments(device="meta")
+        if not backend.float64 and "float64" in str(getattr(arguments[0], "dtype", "")):
+            continue
+        calls = (
+            [broadcast(entry, arguments, *kind) for kind in BROADCASTS]
+            if options.variant == "broadcast"
+            else [arguments]
+        )
+        own = found[name] = {"built": [], "instructions": [], "shared_bytes": 0, "whole": True}
+        for launch in (
+            one for call in calls for one in launches_of(entry.function, call, backend, entry.deterministic)
+        ):
+            first = launch.schedule not in built and options.variant == "narrow"
+            whole = options.everything or first or name in options.whole
+            own["whole"] &= whole
+            if whole or not options.quick:
+                kernel = build(launch, backend, whole)
+            if whole:
+                built.add(launch.schedule)
+                own["built"].append(launch.schedule)
+                text = kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"]
+                own["instructions"] = sorted({*own["instructions"], *INSTRUCTIONS.findall(text)})
+                own["shared_bytes"] = max(own["shared_bytes"], kernel.metadata.shared)
+    print(json.dumps({"triton": triton.__version__, "entries": found}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description="By default: each schedule's first kernel, and the others' front end.")
+    parser.add_argument("profile")
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--variant", choices=("narrow", "wide", "broadcast"), default="narrow")
+    parser.add_argument("--whole", nargs="*", default=(), help="entries to compile to the end too")
+    parser.add_argument("--quick", action="store_true", help="skip the others")
+    parser.add_argument("--everything", action="store_true", help="compile every kernel to the end")
+    main(parser.parse_args())

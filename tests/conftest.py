@@ -1,25 +1,86 @@
-"""The suite runs on a GPU if there is one, and otherwise on the same kernels under Triton's interpreter."""
+"""The suite runs on a GPU if there is one, and otherwise on the same kernels under Triton's interpreter.
+
+Tests marked `profiles` also run under each other vendor's profile. Those and the ones marked `sampled` are many, so
+without `--full` a fixed share of them runs.
+"""
 
 import os
 import tempfile
+import zlib
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+if os.environ.get("TRITON_INTERPRET") == "1":
+    import quick_interpreter
+
+    quick_interpreter.install()
 
 if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share it, and so build the gate once
     _cache = tempfile.TemporaryDirectory(prefix="restride-tests-")
-    os.environ["RESTRIDE_CACHE_DIR"] = _cache.name
+    os.environ["RESTRIDE_CACHE_DIR"] = os.environ["RESTRIDE_TUNING_DIR"] = _cache.name
+os.environ.pop("RESTRIDE_BACKEND", None)
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for models in deterministic mode
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("harness")
+
+PROFILES = ("amd", "metax", "mthreads", "kunlunxin", "generic")
+ONE_IN = 50  # of the cases under each of those
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case, under every profile")
+
+
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "profiles" in marks and "own_profile" not in marks:
+        others = [pytest.param(name, id=f"as_{name}", marks=pytest.mark.forced) for name in PROFILES]
+        metafunc.parametrize("forced_profile", [pytest.param(None, id="own"), *others], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        share = item.get_closest_marker("sampled")
+        one_in = (share.args[0] if share else 1) * (ONE_IN if item.get_closest_marker("forced") else 1)
+        return zlib.crc32(item.name.encode()) % one_in and not config.getoption("full")
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def forced_profile(request):
+    """Under a profile without float64 arithmetic, a test that needs it is skipped as it gets there."""
+    if (name := getattr(request, "param", None)) is None:
+        yield
+        return
+    from restride import planner
+    from restride.backends import detect
+    from restride.errors import Unsupported
+
+    def within_limits(launch, backend, original=planner._within_limits):
+        try:
+            return original(launch, backend)
+        except Unsupported as refusal:
+            if "no float64" in str(refusal):
+                pytest.skip(str(refusal))
+            raise
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RESTRIDE_BACKEND", name)
+        patch.setattr(planner, "_within_limits", within_limits)
+        detect.forget()
+        assert detect.for_device(detect.current_device()).name == name
+        yield
+    detect.forget()
 
 
 @pytest.fixture(params=["default", "atomics", "no_atomics", "sorted"])

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -13,8 +14,10 @@ import torch
 import restride
 from restride.backends import detect
 from restride.bench import measure
+from restride.dispatch import explain
 from restride.dispatch.call import PLANS
 from restride.dispatch.planning import RECIPES
+from restride.planner import make_plan
 from restride.runtime import gate
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -24,6 +27,8 @@ DTYPES = [torch.bool, *INTEGERS, *FLOATS, torch.complex64, torch.complex128]
 
 
 def rand(*shape, dtype=torch.float32, device=DEVICE):
+    if device == "meta":
+        return torch.empty(shape, dtype=dtype, device=device)
     if dtype == torch.bool:
         return (torch.rand(shape) > 0.7).to(device)
     if dtype in INTEGERS:
@@ -68,7 +73,12 @@ def served(schedule=None):
     with logged() as lines:
         yield lines
     assert lines and not any(": pytorch" in line for line in lines), lines
-    assert schedule is None or lines[-1].split(": ")[1] == schedule
+    assert schedule is None or is_forced() or lines[-1].split(": ")[1] == schedule
+
+
+def is_forced():
+    """Whether the test runs under another vendor's profile, which has schedules of its own."""
+    return "RESTRIDE_BACKEND" in os.environ
 
 
 def forget_plans():
@@ -82,11 +92,27 @@ def profile(**changes):
     """Plan with other limits, so that small inputs reach the schedules meant for large ones."""
     original = detect.for_device
     forget_plans()
-    with mock.patch.object(detect, "for_device", lambda device: replace(original(device), **changes)):
+    with mock.patch.object(
+        detect, "for_device", cache(lambda device: original(device) and replace(original(device), **changes))
+    ):
         try:
             yield
         finally:
             forget_plans()
+
+
+def launches_of(function, arguments, backend, deterministic=False):
+    """What the back end would launch for a call on meta tensors."""
+    launches = []
+
+    def planned(transfers, *_):
+        made = make_plan(transfers, backend, deterministic)
+        launches.extend(made.steps)
+        return made
+
+    with mock.patch.object(explain, "make_plan", planned), mock.patch.object(explain, "_describe", lambda *_: ()):
+        explain.explain(function, *arguments)
+    return launches
 
 
 def bits(tensor):
@@ -168,10 +194,10 @@ def _served_result(function, args, schedule):
     return got
 
 
-def python(*arguments, cwd=None, **environment):
+def python(*arguments, cwd=None, executable=sys.executable, **environment):
     """Run a fresh interpreter. A variable set to None is removed."""
     path = os.pathsep.join([str(Path(restride.__file__).parents[1]), str(Path(__file__).parent)])
     merged = {**os.environ, "PYTHONPATH": path, **environment}
     merged = {name: str(value) for name, value in merged.items() if value is not None}
-    command = [sys.executable, *map(str, arguments)]
+    command = [executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=merged, capture_output=True, text=True, timeout=550)

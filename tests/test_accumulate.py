@@ -20,6 +20,8 @@ from harness import (
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(dtype, route):
@@ -124,6 +126,7 @@ def test_empty_and_0d(shape, index_shape, source_shape, route):
     check_sum(torch.index_add, rand(*shape), 0, ids(shape[0] if shape else 1, *index_shape), rand(*source_shape))
 
 
+@pytest.mark.own_profile
 @pytest.mark.parametrize(
     ("count", "width", "transposed", "schedule"),
     [(9, 64, False, "segments"), (8, 63, False, "atomics"), (9, 64, True, "atomics"), (7, 64, False, "atomics")],

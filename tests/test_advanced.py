@@ -9,6 +9,8 @@ from harness import DEVICE, DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, 
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 BRACKETS = {
     "rows": lambda x, i, j: x[i],
     "neighbours": lambda x, i, j: x[:, i[:, None], j],

@@ -1,4 +1,4 @@
-"""The interpreter accepts more than the compiler does, so every schedule is also built for sm_90."""
+"""The interpreter accepts more than a compiler does, so every schedule is also built for GPUs that are not there."""
 
 import json
 import re
@@ -10,42 +10,74 @@ from harness import python
 
 import restride
 
+SCHEDULES = {step for entry in CATALOGUE.values() for step in entry.schedule.split("+")}
 VECTORISED = ["strided_vectors", "strided_lookup_vectors", "rows", "slabs", "repeated", "transposing", "table_vectors"]
 VECTORISED += ["transposing_join", "staged_shared_index", "segments_dense", "segments_in_chunks", "writes_rows"]
-VECTORISED += [
-    "two_indices",
-    "transposing_short_axes",
-    "rolled_vectors",
-    "padded_vectors",
-    "packed_rows",
-    "unpacked_rows",
-]
+VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padded_vectors", "packed_rows"]
+VECTORISED += ["unpacked_rows"]
 CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
+OLD_TRITON = Path(__file__).parents[1] / ".venv/triton-3.0/bin/python"
+
+
+@pytest.fixture
+def compiled(request):
+    def run(*arguments, **settings):
+        everything = ["--everything"] * request.config.getoption("full")
+        script = Path(__file__).with_name("compile_ahead.py")
+        done = python(script, *arguments, *everything, TRITON_INTERPRET=None, **settings)
+        assert done.returncode == 0, done.stderr
+        found = json.loads(done.stdout)
+        entries = found["entries"]
+        return entries, {schedule for entry in entries.values() for schedule in entry["built"]}, found["triton"]
+
+    return run
+
+
+def uses(entry, pattern):
+    return any(re.match(pattern, instruction) for instruction in entry["instructions"])
+
+
+def assert_checks_only_what_it_must(entries, trap):
+    whole = [name for name in CATALOGUE if entries[name]["whole"]]
+    assert len(whole) > 10
+    for name in whole:
+        entry = CATALOGUE[name]
+        assert uses(entries[name], trap) == bool(entry.index_position or entry.operator in CHECKED), name
 
 
 @pytest.mark.parametrize("offsets", ["narrow", "wide"])
-def test_every_schedule_compiles_with_asserts_and_wide_accesses(offsets):
-    done = python(Path(__file__).with_name("compile_ahead.py"), offsets, TRITON_INTERPRET=None)
-    assert done.returncode == 0, done.stderr
-    compiled = json.loads(done.stdout)
-    for name, entry in CATALOGUE.items():
-        assert ("__assertfail" in compiled[name]) == bool(entry.index_position or entry.operator in CHECKED), name
-        assert offsets == "wide" or not any(found.startswith("div") for found in compiled[name]), name
+def test_sm_90_gets_asserts_and_wide_accesses(offsets, compiled):
+    entries, built, _ = compiled("nvidia", "sm_90", "--variant", offsets, "--whole", *VECTORISED)
+    assert offsets == "wide" or built == SCHEDULES
+    assert_checks_only_what_it_must(entries, "__assertfail")
+    assert offsets == "wide" or not any(uses(entry, "div") for entry in entries.values())
     for name in VECTORISED:
-        for access in ("ld", "st"):
-            assert any(re.match(rf"{access}\..*(v4\.b32|v2\.b64)", found) for found in compiled[name]), (
-                name,
-                compiled[name],
-            )
-    assert not any("shfl" in compiled[name] for name in CATALOGUE if name.startswith("staged"))
+        assert all(uses(entries[name], rf"{access}\..*(v4\.b32|v2\.b64)") for access in ("ld", "st")), name
+    assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("staged"))
 
 
-def test_every_schedule_compiles_with_broadcast_operands():
-    done = python(Path(__file__).with_name("compile_ahead.py"), "broadcast", TRITON_INTERPRET=None)
-    assert done.returncode == 0, done.stderr
+def test_every_schedule_compiles_with_broadcast_operands(compiled):
+    assert compiled("nvidia", "sm_90", "--variant", "broadcast")[0].keys() >= CATALOGUE.keys()
+
+
+@pytest.mark.parametrize(("profile", "target"), [("nvidia", "sm_80"), ("amd", "gfx942"), ("amd", "gfx1100")])
+def test_every_schedule_compiles_for(profile, target, compiled):
+    entries, built, _ = compiled(profile, target, "--quick", "--whole", "long_lines", "wide_transpose")
+    assert built == SCHEDULES
+    assert_checks_only_what_it_must(entries, "__assertfail|s_trap")
+    assert max(entry["shared_bytes"] for entry in entries.values()) <= 64 << 10
+    # Buffer instructions hold a tensor's offsets in 32 bits, and a remembered kernel may get a larger one.
+    assert not any(uses(entry, "buffer_(load|store|atomic)") for entry in entries.values())
+
+
+@pytest.mark.skipif(not OLD_TRITON.exists(), reason="`make triton-3.0` sets it up")
+@pytest.mark.parametrize(("profile", "own"), [("metax", {"whole_rows", "tiles", "atomics"}), ("kunlunxin", {"fat"})])
+def test_triton_3_0_compiles_what_the_older_stacks_get(profile, own, compiled):
+    entries, built, version = compiled(profile, "sm_80", executable=OLD_TRITON)
+    assert version == "3.0.0" and built >= own | {"segments", "rank", "owners", "masked", "transposing", "folded"}
+    assert any(uses(entry, "atom|red") for entry in entries.values()) == (profile == "metax")
 
 
 def test_the_catalogue_reaches_every_schedule():
     planner = "".join(path.read_text() for path in Path(restride.__file__).with_name("planner").glob("*.py"))
-    planned = set(re.findall(r'(?:Launch\(\s*|over\(\s*|schedule=)"(\w+)"', planner))
-    assert planned == {step for entry in CATALOGUE.values() for step in entry.schedule.split("+")}
+    assert set(re.findall(r'(?:Launch\(\s*|over\(\s*|schedule=)"(\w+)"', planner)) == SCHEDULES

@@ -10,6 +10,8 @@ from torch import Tensor
 import restride
 from restride.bench.measure import logged
 
+pytestmark = pytest.mark.profiles
+
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4)))[1:])
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 3, 37, 41), torch.uint8), ((5, 8, 16, 8), torch.float16)])

@@ -2,11 +2,10 @@
 
 import threading
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
-from harness import DEVICE, assert_same, ids, logged, python, rand, served
+from harness import DEVICE, assert_same, ids, logged, profile, python, rand, served
 
 import restride
 from restride.backends import detect
@@ -111,10 +110,8 @@ def test_by_default_small_calls_go_to_pytorch_only_on_a_gpu():
         assert ours() == (ALL if DEVICE == "cpu" else [])
 
 
-def test_by_default_many_small_inputs_go_to_pytorch(monkeypatch):
-    backend = replace(detect.current(), min_bytes=0, min_bytes_per_input=64)
-    monkeypatch.setattr(detect, "current", lambda: backend)
-    with restride.use(), logged() as lines:
+def test_by_default_many_small_inputs_go_to_pytorch():
+    with profile(min_bytes=0, min_bytes_per_input=64), restride.use(), logged() as lines:
         torch.cat([rand(16)] * 3), torch.cat([rand(15)] * 3)
     assert lines == ["cat: strided", "cat: pytorch (below min_bytes)"]
 

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import threading
 import warnings
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -41,8 +40,8 @@ def driver(monkeypatch):
         return
     kernels, interpreted, pointer = [], compiler._interpreted, ctypes.c_void_p
 
-    def loaded(bound):
-        kernel = interpreted(bound)
+    def loaded(bound, backend):
+        kernel = interpreted(bound, backend)
         kernels.append((kernel.launch, bound))
         return kernel._replace(loaded=private.Loaded(len(kernels), 32 * bound.warps, 0, 2))
 
@@ -199,10 +198,8 @@ def test_a_new_thread_gets_the_same():
 
 def test_a_driver_that_is_not_there_leaves_the_launches_to_python(monkeypatch):
     monkeypatch.undo()
-    backend = replace(detect.current(), driver=(("libnothing.so", "launch"),) * 2)
-    monkeypatch.setattr(detect, "current", lambda: backend)
     source = rand(3, 3)
-    with restride.use(min_bytes=0), asked() as overloads:
+    with profile(driver=(("libnothing.so", "launch"),) * 2), restride.use(min_bytes=0), asked() as overloads:
         source.repeat(2, 2), source.repeat(2, 2)
     assert overloads.count("repeat") == 2
 

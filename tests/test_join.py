@@ -9,6 +9,8 @@ import restride
 from restride.dispatch.call import lower
 from restride.ops import OPERATORS
 
+pytestmark = pytest.mark.profiles
+
 
 @pytest.mark.parametrize("count", [2, 40])
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -27,6 +29,7 @@ def test_each_input_in_another_layout():
     check_move(torch.vstack, [arrange(rand(9, 12)) for arrange in LAYOUTS.values()])
 
 
+@pytest.mark.own_profile
 @pytest.mark.parametrize(("count", "most_steps"), [(1, 1), (8, 1), (9, 2), (32, 4), (33, 1), (10_000, 1)])
 def test_few_launches_for_any_number_of_inputs(count, most_steps):
     rows = list(rand(count, 5))

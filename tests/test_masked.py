@@ -11,6 +11,8 @@ from harness import DEVICE, DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, 
 import restride
 from restride.dispatch.call import PLANS
 
+pytestmark = pytest.mark.profiles
+
 
 def mask(*shape, percent=40):
     return ids(100, *shape) < percent

@@ -22,6 +22,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 MODES = ["constant", "reflect", "replicate", "circular"]
 AMOUNTS = [(2, 3), (-1, 2), (4, 4, 0, 0), (1, -2, 3, 3), (0, 0, 0, 0), (-1, -1, -2, 0), (1, 0, 2, -1, 2, 2)]
 

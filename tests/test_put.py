@@ -22,6 +22,8 @@ from harness import (
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 aten = torch.ops.aten
 
 # Indices into a tensor of shape (4, 5, 6, 8).

@@ -8,6 +8,8 @@ import torch
 from catalogue import NO_ATOMICS, ROUTES, SORTED, TINY_CACHE
 from harness import LAYOUTS, check_move, check_sum, check_write, ids, profile, rand
 
+pytestmark = pytest.mark.profiles
+
 
 class Draw(random.Random):
     def shape(self, lengths, most):
@@ -30,12 +32,19 @@ def test_small(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.own_profile
 @pytest.mark.parametrize("seed", range(720))
 def test_many_tiles(seed):
     draw = Draw(seed)
     lengths = [1, 3, 8, 47, 64, 100, 256, 1001, 2048, 5000, 8192, 16384]
     with profile(**draw.choice([{}, {"cache_bytes": 1 << 18}, {"cache_bytes": 1 << 18} | NO_ATOMICS, SORTED])):
         compare(draw, seed, draw.shape(lengths, 400_000), draw.choice(lengths), 2_000_000)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(36))
+def test_many_tiles_under_each_profile(seed):
+    test_many_tiles(seed)
 
 
 def compare(draw, seed, shape, count, most):

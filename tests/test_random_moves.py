@@ -11,6 +11,8 @@ from harness import DEVICE, assert_same, assert_sum, exact, ids, logged, rand
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 DTYPES = [torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex64, torch.complex128]
 # More rounds are for a long hunt.
 ROUNDS = int(os.environ.get("RANDOM_ROUNDS", "1"))

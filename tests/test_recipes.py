@@ -43,14 +43,14 @@ def test_a_recipe_holds_until_a_branch_goes_the_other_way():
 @pytest.fixture
 def planned(monkeypatch):
     """Plans what a function does with meta tensors, as for a GPU, both ways. Gives the kernels."""
-    backend = [detect.REFERENCE]
+    backend, variants = [None], {}
     monkeypatch.setattr(detect, "for_device", lambda device: backend[0])
     monkeypatch.setattr(call, "is_capturing", lambda device: False)
     monkeypatch.setattr(inputs, "device", lambda: "meta")
     forget_plans()
 
     def plan(function, args, **limits):
-        backend[0], found = replace(detect.REFERENCE, **limits), set()
+        backend[0], found = variants.setdefault(repr(limits), replace(detect.for_planning(), **limits)), set()
 
         def both_ways(operator, arguments, out):
             signature = planning.Signature._make(call._describe(operator, arguments, out)[2])

@@ -8,6 +8,8 @@ from harness import DEVICE, DTYPES, LAYOUTS, WRITABLE, assert_same, assert_sum, 
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 REDUCTIONS = ["sum", "mean", "prod", "amax", "amin"]
 
 

@@ -6,6 +6,8 @@ from harness import DEVICE, DTYPES, LAYOUTS, assert_same, check_move, rand, serv
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 CALLS = {
     "flip": lambda x: x.flip(1, -1),
     "flip neighbours": lambda x: x.flip(2, 3),

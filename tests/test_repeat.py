@@ -7,6 +7,8 @@ from torch import Tensor
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(dtype):

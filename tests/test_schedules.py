@@ -15,6 +15,7 @@ def check(entry, **limits):
     entry.check(entry.arguments(), entry.schedule, **limits)
 
 
+@pytest.mark.profiles
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_as_planned(name):
     check(CATALOGUE[name])
@@ -32,6 +33,7 @@ def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
     check(CATALOGUE[name], max_programs=1)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", CATALOGUE)
 @pytest.mark.parametrize(("who", "axes"), BROADCASTS)
 def test_with_broadcast_operands(name, who, axes):

@@ -50,6 +50,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.profiles
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("count", "width"),
@@ -137,6 +138,7 @@ def test_the_radix_sort_is_stable(count, bound, digit_bits, skew):
     assert "rank+offsets+place" in lines[-1]
 
 
+@pytest.mark.profiles
 @pytest.mark.gpu
 @pytest.mark.parametrize("skew", SKEWS)
 @pytest.mark.parametrize(("count", "bound"), [(8193, 2048), (300_000, 2049), (600_000, 2**22), (5_000_000, 70_000)])

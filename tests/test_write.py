@@ -7,6 +7,8 @@ from harness import DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, check_wr
 
 import restride
 
+pytestmark = pytest.mark.profiles
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(dtype):

@@ -23,3 +23,7 @@ class EmptyAxis(BadIndex):
     def __init__(self, message: str, slot: int = 0) -> None:
         super().__init__(message)
         self.slot = slot
+
+
+class BadSetting(ValueError):
+    """A back end's name, its profile or its tuning file cannot be used."""

@@ -1,7 +1,16 @@
-"""`Backend`: all that the engine knows about a kind of device."""
+"""`Backend`: all that the engine knows about a kind of device. The defaults assume as little of it as they can."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from restride.backends.extension import Kernel, Work
+
+KIB, MIB = 1 << 10, 1 << 20
+ATOMIC_TYPES = frozenset({"float32", "float64", "int32", "int64"})  # shorter ones are added as these
 
 
 class Tile(NamedTuple):
@@ -11,6 +20,15 @@ class Tile(NamedTuple):
     depth: int  # independent accesses that each thread keeps in flight
 
 
+class RowTiles(NamedTuple):
+    """Tiles of a few rows by many columns."""
+
+    rows: int
+    doubled_from: int  # a call with so many rows takes twice as many at a time
+    columns: int  # at most
+    warps: int
+
+
 class Driver(NamedTuple):
     """The library and the name of two C functions, with which the gate launches kernels by itself."""
 
@@ -18,70 +36,147 @@ class Driver(NamedTuple):
     current_stream: tuple[str, str]
 
 
-@dataclass(frozen=True)
+def torch_guard(device: torch.device) -> AbstractContextManager[Any]:
+    return cast(AbstractContextManager[Any], torch.get_device_module(device).device(device))
+
+
+def triton_stream(device: int) -> int:
+    from triton.runtime import driver
+
+    return cast(int, driver.active.get_current_stream(device))
+
+
+# Compared by identity, which makes one a cheap part of every plan's key.
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Backend:
     name: str
-    device_type: str
-    dispatch_key: str
-    driver: Driver | None
+
+    # The device.
+    is_present: Callable[[], bool] = lambda: False  # must not start the driver
+    fit: Callable[["Backend", torch.device], "Backend | None"] = lambda backend, _: backend  # None: not one of ours
+    device_type: str = "cuda"
+    dispatch_key: str = "CUDA"
+    guard: Callable[[torch.device], AbstractContextManager[Any]] = torch_guard
+    stream: Callable[[int], int] | None = None  # the current one's handle; without it, Triton's ordinary launch is used
+    driver: Driver | None = None
 
     # Limits.
-    warp_size: int
-    max_warps: int
-    max_programs: int  # per launch; past it, each program loops over several tiles
-    busy_programs: int  # enough to occupy every multiprocessor
-    max_pointer_inputs: int  # inputs of a join that one launch takes as arguments
-    cache_bytes: int  # what stays in the last-level cache while other data streams past it
-    line_bytes: int
-    sector_bytes: int  # the least that moves to or from memory
-    stage_bytes: int  # what a program may hold on chip to look up or scan; 0 without `tl.gather`
+    warp_size: int = 32
+    max_warps: int = 4
+    max_programs: int = 65_535  # per launch; past it, each program loops over several tiles
+    max_tile: int = 16_384  # elements
+    busy_programs: int = 512  # enough to occupy every multiprocessor
+    max_pointer_inputs: int = 8  # inputs of a join that one launch takes; each costs an element a compare and a select
+    cache_bytes: int = 4 * MIB  # what stays in the last-level cache while other data streams past it
+    line_bytes: int = 128
+    sector_bytes: int = 32  # the least that moves to or from memory
 
     # Abilities.
-    pointer_tables: bool  # a kernel may follow addresses that it loads from memory
-    atomic_types: frozenset[str]  # that can be added atomically; the integers among them also have a maximum
-    vector_atomic_types: frozenset[str]
+    atomic_types: frozenset[str] = frozenset()  # that can be added atomically; the integers also have a maximum
+    vector_atomic_types: frozenset[str] = frozenset()
+    float64: bool = False  # arithmetic on it; any back end moves it
+    gather_bytes: int = 0  # what a program may hold on chip for `tl.gather`; 0 without it
+    pointer_tables: bool = False  # a kernel may follow addresses that it loads from memory
+    device_asserts: bool = False  # without them the host checks each index, and waits to do so
 
-    # Tile rules.
-    vectors: Tile  # flat walks in 16-byte accesses
-    scalars: Tile  # flat walks an element at a time
-    gathers: Tile  # the same, where each has an id of its own
-    table_scalars: Tile  # or where each program must first search a table
-    rows: Tile
-    transposing: Tile
-    staged: Tile  # `warps` is the least; a long row takes more
-    unaligned: Tile  # `warps` is the most
-    unaligned_columns: int  # that each thread takes
-    interleaved: Tile
-    masked: Tile
-    tally: Tile  # fewer than 2**15 elements
-    totals: Tile
-    scanned: Tile  # as for `staged`
-    lines: Tile  # the same
-    radix: Tile  # `depth` is the most; a short index takes less
-    segments: Tile
-    owners: Tile
-    chunk_length: int  # entries of one target that a program combines before others must help; at least so many
-    chunk_depth: int
-    max_digit_bits: int  # per pass of the radix sort
-    samples: int  # entries that are drawn to find the target's busy places
-    max_streams: int  # stretches of a walk that are worked on at once
+    # Tile rules, for warps of 32. The defaults are those with which docs/performance.md was measured.
+    vectors: Tile = Tile(warps=4, depth=2)  # flat walks in 16-byte accesses
+    scalars: Tile = Tile(warps=4, depth=8)  # flat walks an element at a time
+    gathers: Tile = Tile(warps=8, depth=4)  # the same, where each has an id of its own
+    table_scalars: Tile = Tile(warps=2, depth=16)  # or where each program must first search a table
+    rows: Tile = Tile(warps=4, depth=2)
+    transposing: Tile = Tile(warps=8, depth=8)
+    staged: Tile = Tile(warps=4, depth=16)  # `warps` is the least; a long row takes more
+    unaligned: Tile = Tile(warps=2, depth=32)  # `warps` is the most
+    unaligned_columns: int = 8  # that each thread takes
+    interleaved: Tile = Tile(warps=4, depth=16)
+    masked: Tile = Tile(warps=2, depth=16)
+    tally: Tile = Tile(warps=4, depth=64)  # fewer than 2**15 elements
+    totals: Tile = Tile(warps=16, depth=8)
+    scanned: Tile = Tile(warps=4, depth=16)  # as for `staged`
+    lines: Tile = Tile(warps=2, depth=8)  # the same
+    radix: Tile = Tile(warps=4, depth=32)  # `depth` is the most; a short index takes less
+    segments: Tile = Tile(warps=2, depth=2)  # deeper, and 16-bit rows run short of registers
+    owners: Tile = Tile(warps=4, depth=4)
+    chunk_length: int = 32  # entries of one target that a program combines before others must help; at least so many
+    chunk_depth: int = 8
+    max_digit_bits: int = 11  # per pass of the radix sort
+    samples: int = 1024  # entries that are drawn to find the target's busy places
+    max_streams: int = 256  # stretches of a walk that are worked on at once
+
+    # Other ways to cut the work, for the chips that prefer them.
+    row_block: int = 0  # a program for each row that is looked up, which loops over blocks of at most so many elements
+    lookup_tiles: Tile | None = None  # other lookups in tiles of rows by ids
+    atomic_tiles: RowTiles | None = None  # rows are added atomically, however large the call
+    fat_block: int = 0  # a flat move is cut into `busy_programs` blocks, of at most so many elements
 
     # Where one schedule overtakes another.
-    max_unaligned_bytes: int  # wider elements leave time to work out each one's address
-    max_join_launches: int  # more than this, and a table is cheaper
-    max_owner_entries: int  # an index that every program can afford to read whole
-    max_owner_programs: int
-    max_pairwise_length: int  # comparing every pair of entries on the axis is quadratic
-    max_pairs: int  # a call with fewer may have a longer axis
-    max_counted_entries: int  # sorting by counting is quadratic, but takes one launch
-    max_sorted_line: int  # entries that one program can sort
-    piece_length: int  # of a longer line; more would take longer to sort than they save
-    min_line_entries: int  # a smaller call does not repay the seconds that such a program takes to compile
-    min_queue_length: int  # fewer accesses to one line of memory are over before they could be spread
-    max_queued_lines: int  # more lines keep every slice of the cache busy, whatever the ids are
-    min_sorted_row_bytes: int  # narrower rows cost less to add atomically than to sort
-    min_sorted_bytes: int  # and so do smaller calls
+    max_unaligned_bytes: int = 2  # wider elements leave time to work out each one's address
+    max_join_launches: int = 4  # more than this, and a table is cheaper
+    max_owner_entries: int = 2048  # an index that every program can afford to read whole
+    max_owner_programs: int = 4096
+    max_pairwise_length: int = 8  # comparing every pair of entries on the axis is quadratic
+    max_pairs: int = 2**24  # a call with fewer may have a longer axis
+    max_counted_entries: int = 8192  # sorting by counting is quadratic, but takes one launch
+    max_sorted_line: int = 4096  # entries that one program can sort
+    piece_length: int = 1024  # of a longer line; more would take longer to sort than they save
+    min_line_entries: int = 2**19  # a smaller call does not repay the seconds that such a program takes to compile
+    min_queue_length: int = 4096  # fewer accesses to one line of memory are over before they could be spread
+    max_queued_lines: int = 512  # more lines keep every slice of the cache busy, whatever the ids are
+    min_sorted_row_bytes: int = 256  # narrower rows cost less to add atomically than to sort
+    min_sorted_bytes: int = 128 * MIB  # and so do smaller calls; from here the sort's launches are hidden
 
     # Calls that the drop-in leaves to PyTorch, which spends less host time on them.
-    min_bytes: int
-    min_bytes_per_input: int
+    min_bytes: int = 32 * MIB  # moves in about the time that the host spends on a served call
+    min_bytes_per_input: int = 4 * MIB
+
+    # Kernels of the back end's own.
+    schedules: Mapping[str, Callable[[Work], Kernel | None]] = field(default_factory=dict)  # asked first, in order
+    operators: Mapping[str, Callable[..., object]] = field(default_factory=dict)  # in place of the engine
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier() or self.name != self.name.lower():
+            raise ValueError(f"a back end's name must be one lower-case word, not {self.name!r}")
+        powers = {name: getattr(self, name) for name in ("warp_size", "max_warps", "max_tile")}
+        powers |= {name: getattr(self, name) or 1 for name in ("row_block", "fat_block")}
+        for name, tile in self.tiles.items():
+            powers |= {f"{name}.warps": tile.warps, f"{name}.depth": tile.depth}
+        for name, value in powers.items():
+            if value < 1 or value & (value - 1):
+                raise ValueError(f"{name} must be a power of two, not {value}")
+        for name in ("max_programs", "busy_programs", "max_pointer_inputs", "cache_bytes"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be 1 or more, not {getattr(self, name)}")
+        if unknown := self.atomic_types - ATOMIC_TYPES:
+            raise ValueError(f"atomic_types may hold {', '.join(sorted(ATOMIC_TYPES))}, not {min(unknown)!r}")
+
+    @property
+    def tiles(self) -> dict[str, Tile]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tile)}
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.device_type == "cpu"
+
+    def with_warp_size(self, size: int) -> "Backend":
+        """Warps of another size, with as many threads to a program as before."""
+
+        def warps(count: int) -> int:
+            return max(count * self.warp_size // size, 1)
+
+        tiles: dict[str, Any] = {name: tile._replace(warps=warps(tile.warps)) for name, tile in self.tiles.items()}
+        return replace(self, warp_size=size, max_warps=warps(self.max_warps), **tiles)
+
+
+def on_chip(backend: Backend, device: torch.device) -> Backend:
+    """The profile with this chip's own warp and cache, as far as torch reports them."""
+    chip = torch.get_device_module(device).get_device_properties(device)
+    backend = backend.with_warp_size(getattr(chip, "warp_size", 0) or backend.warp_size)
+    return replace(backend, cache_bytes=getattr(chip, "L2_cache_size", 0) or backend.cache_bytes)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "CPU, under Triton's interpreter"
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return str(name(device)) if name else device.type

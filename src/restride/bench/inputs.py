@@ -10,7 +10,7 @@ F32, BF16, F16, U8 = torch.float32, torch.bfloat16, torch.float16, torch.uint8
 
 
 def device() -> str:
-    return (detect.current() or detect.REFERENCE).device_type
+    return (detect.current() or detect.for_planning()).device_type
 
 
 def rand(*shape: int, dtype: torch.dtype = F32) -> Tensor:

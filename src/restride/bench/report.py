@@ -1,13 +1,14 @@
 """A benchmark run as data, and as a table."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, astuple, dataclass, field
 from statistics import geometric_mean
 from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 FORMAT_VERSION = 1
@@ -72,6 +73,7 @@ class Report:
     models: list[ModelResult] = field(default_factory=list)
     new_shapes: list[ShapesResult] = field(default_factory=list)
     first_calls: dict[str, dict[str, float]] = field(default_factory=dict)
+    backend: str = ""
 
     @property
     def contenders(self) -> list[str]:
@@ -80,7 +82,7 @@ class Report:
     @property
     def title(self) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"{self.device}, {versions}, copy {self.copy_tb_per_s:.2f} TB/s"
+        return f"{self.device}, back end {self.backend}, {versions}, copy {self.copy_tb_per_s:.2f} TB/s"
 
     @property
     def workloads(self) -> list[Result]:
@@ -106,6 +108,17 @@ class Report:
 def console() -> Console:
     """Piped output is never cut to a terminal's width."""
     return Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)
+
+
+def with_progress(names: list[str]) -> Iterator[str]:
+    """Redrawn only between the names: a thread that did it would take the GIL in mid-measurement."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(names))
+        for name in names:
+            progress.update(task, description=f"{name:<36}", refresh=True)
+            yield name
+            progress.advance(task)
 
 
 def plain_table(texts: list[str], numbers: list[str]) -> Table:

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 
 import restride
-from restride.cli import bench, demo, info, run
+from restride.cli import bench, demo, info, run, selftest, tune
 from restride.cli.errors import UserError
+from restride.errors import BadSetting
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_arguments(commands.add_parser("run", help="run a program with restride on", allow_abbrev=False))
     commands.add_parser("demo", help="run five operators beside PyTorch's").set_defaults(run=demo.run)
     bench.add_arguments(commands.add_parser("bench", help="time the benchmark's workloads on a GPU"))
+    selftest.add_arguments(commands.add_parser("selftest", help="check every operator on this device"))
+    tune.add_arguments(commands.add_parser("tune", help="find and save this GPU's tile rules and thresholds"))
     commands.add_parser("info", help="show versions, device, back end, operators and cache").set_defaults(run=info.show)
     cache = commands.add_parser("cache", help="manage the generated kernels on disk")
     actions = cache.add_subparsers(title="actions", required=True, metavar="ACTION")
@@ -27,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 1
-    except (UserError, OSError) as error:
+    except (UserError, BadSetting, OSError) as error:
         print(f"restride: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

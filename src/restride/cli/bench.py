@@ -4,23 +4,21 @@ import argparse
 import importlib.util
 import json
 import os
-import re
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 import restride
 from restride.backends import detect
+from restride.backends.profile import device_name
 from restride.bench import host, measure, models, report, steps
 from restride.bench.family import FAMILY
 from restride.bench.pairs import PAIRS
 from restride.bench.skew import SWEEP
 from restride.bench.workloads import WORKLOADS
+from restride.cli import setting
 from restride.cli.errors import UserError, check_output
-from restride.cli.info import device_name, triton_version
-from restride.dispatch.routing import is_disabled
+from restride.cli.info import triton_version
 
 CASES = WORKLOADS | FAMILY | PAIRS | SWEEP
 FIRST_CALLS = "first_calls"
@@ -36,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--list", action="store_true", help="print the cases' names, and run nothing")
     parser.add_argument("--peers", nargs="+", choices=measure.PEERS, help="default: all that are installed")
     parser.add_argument("--min-bytes", type=int, metavar="N", help="as for restride.use; 0 serves every call")
+    setting.add_backend(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--chart", type=Path, metavar="FILE", help=f"draw them as {', '.join(CHART_SUFFIXES)}")
     parser.add_argument("--force", action="store_true", help="replace those files if they exist")
@@ -49,31 +48,26 @@ def run(options: argparse.Namespace) -> int:
         return 0
     _check_options(options)
     peers = _chosen_peers(options.peers)
-    if is_disabled():
-        raise UserError("RESTRIDE_DISABLE is set, so there is nothing to time")
-    if detect.current() in (None, detect.INTERPRETER):
-        raise UserError("bench needs a supported GPU, with TRITON_INTERPRET unset. `restride demo` runs without one")
+    device = setting.device(options, timed="bench")
+    backend = detect.for_device(device)
+    assert backend is not None
 
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic mode insists on
     bandwidth = measure.copy_bytes_per_us()
     versions = {"restride": restride.__version__, "torch": str(torch.__version__), "triton": triton_version()}
-    results = report.Report(device_name(), versions, round(bandwidth / 1e6, 3), options.min_bytes)
+    results = report.Report(
+        device_name(device), versions, round(bandwidth / 1e6, 3), options.min_bytes, backend=backend.name
+    )
     try:
-        # Redrawn only between cases: a thread that did it would take the GIL in mid-measurement.
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
-            task = progress.add_task("", total=len(names))
-            for name in names:
-                progress.update(task, description=f"{name:<36}", refresh=True)
-                if options.models:
-                    results.models.append(steps.compare(name, models.MODELS[name], options.min_bytes))
-                elif name == FIRST_CALLS:
-                    results.first_calls = host.first_calls()
-                elif options.host:
-                    results.new_shapes.append(host.new_shapes(name))
-                else:
-                    results.cases.append(measure.compare(name, CASES[name], peers, bandwidth, options.min_bytes))
-                progress.advance(task)
+        for name in report.with_progress(names):
+            if options.models:
+                results.models.append(steps.compare(name, models.MODELS[name], options.min_bytes))
+            elif name == FIRST_CALLS:
+                results.first_calls = host.first_calls()
+            elif options.host:
+                results.new_shapes.append(host.new_shapes(name))
+            else:
+                results.cases.append(measure.compare(name, CASES[name], peers, bandwidth, options.min_bytes))
     finally:  # an interrupted run keeps what it measured
         if results.cases or results.models or results.new_shapes or results.first_calls:
             _publish(results, options)
@@ -92,15 +86,8 @@ def _publish(results: report.Report, options: argparse.Namespace) -> None:
 
 
 def _chosen_cases(options: argparse.Namespace) -> list[str]:
-    pattern = options.only
     known = models.MODELS if options.models else [*host.SEQUENCES, FIRST_CALLS] if options.host else CASES
-    try:
-        names = list(filter(re.compile(pattern).search, known))
-    except re.error as error:
-        raise UserError(f"--only {pattern!r} is not a regular expression: {error}") from None
-    if not names:
-        raise UserError(f"no case matches --only {pattern!r}; --list names them")
-    return names
+    return setting.matching(options.only, known, "--list names them")
 
 
 def _chosen_peers(asked: list[str] | None) -> list[str]:

@@ -8,20 +8,22 @@ from functools import partial
 import torch
 
 from restride.backends import detect
+from restride.backends.profile import device_name
 from restride.bench import inputs, measure
 from restride.bench.case import Case
 from restride.bench.report import console, plain_table
-from restride.cli.info import device_name
 
 
 def run(options: argparse.Namespace) -> int:
     if detect.current() is None:
         os.environ["TRITON_INTERPRET"] = "1"  # in time, since Triton is imported only at the first launch
-        detect.current.cache_clear()
-    timed = detect.current() is not detect.INTERPRETER
+        detect.forget()
+    device = detect.current_device()
+    assert device is not None
+    timed = device.type != "cpu"
     timings = ["PyTorch µs", "restride µs", "speed-up"] if timed else []
     table = plain_table(["operator", "input", "schedule", "result"], timings)
-    print(f"restride beside PyTorch {torch.__version__}: {device_name()}")
+    print(f"restride beside PyTorch {torch.__version__}: {device_name(device)}")
     wrong = 0
     for name, build in _cases(*((65_536, 256) if timed else (24, 16))).items():
         torch.manual_seed(0)

@@ -7,7 +7,8 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 import restride
-from restride.backends import detect
+from restride.backends import detect, registry, tuning
+from restride.backends.profile import Backend, device_name
 from restride.ops import OPERATORS
 from restride.runtime import code_cache
 
@@ -21,24 +22,18 @@ def triton_version() -> str:
         return str(triton.__version__)
 
 
-def device_name() -> str:
-    backend = detect.current()
-    if backend is None:
-        return "no supported accelerator"
-    if backend is detect.INTERPRETER:
-        return "CPU, under Triton's interpreter"
-    return str(torch.get_device_module(backend.device_type).get_device_name())
-
-
 def show(options: argparse.Namespace) -> int:
-    backend, files = detect.current(), code_cache.files()
+    device, files = detect.current_device(), code_cache.files()
+    backend = detect.for_device(device) if device else None
     facts = {
         "restride": restride.__version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
         "triton": triton_version(),
-        "device": device_name(),
+        "device": device_name(device) if device else "no accelerator",
         "back end": backend.name if backend else "none (TRITON_INTERPRET=1 runs the kernels on the CPU)",
+        "profiles": ", ".join(sorted(registry.known())),
+        "tuning": _tuning(backend, device) if backend and device else "none",
         "operators": ", ".join(name for operator in OPERATORS.values() for name in (operator.name, *operator.aliases)),
         "cache": f"{code_cache.directory()} ({_files(len(files))})",
     }
@@ -50,6 +45,12 @@ def show(options: argparse.Namespace) -> int:
 def clear_cache(options: argparse.Namespace) -> int:
     print(f"Deleted {_files(code_cache.clear())} from {code_cache.directory()}")
     return 0
+
+
+def _tuning(backend: Backend, device: torch.device) -> str:
+    rules, path = tuning.load(backend, device_name(device)), tuning.path_for(backend, device_name(device))
+    listed = ", ".join(f"{name} = {tuning.written(value)}" for name, value in rules.items())
+    return f"{path} ({listed})" if rules else "none (the shipped rules hold)"
 
 
 def _files(count: int) -> str:

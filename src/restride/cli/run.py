@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 
 import restride
+from restride.cli import setting
 from restride.cli.errors import UserError, check_output
 from restride.dispatch.routing import is_disabled
 from restride.watch.record import Record
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--exclude", help="operators to leave to PyTorch", **names)  # type: ignore[arg-type]
     parser.add_argument("--min-bytes", type=int, metavar="N", help="smaller calls go to PyTorch; 0 serves every call")
     parser.add_argument("--check", choices=("assert", "raise"), default="assert", help="raise: IndexError for bad ids")
+    setting.add_backend(parser)
     parser.add_argument("--verify", action="store_true", help="also run PyTorch, and report the first difference")
     parser.add_argument("--compare", action="store_true", help="time each served call both ways")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the table; each rank has its own file")
@@ -52,7 +54,11 @@ def run(options: argparse.Namespace) -> int:
     check_output(path, options.force or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0")
     try:
         restride.enable(
-            include=options.include, exclude=options.exclude, min_bytes=options.min_bytes, check=options.check
+            include=options.include,
+            exclude=options.exclude,
+            min_bytes=options.min_bytes,
+            check=options.check,
+            backend=options.backend,
         )
     except ValueError as error:
         raise UserError(str(error)) from None

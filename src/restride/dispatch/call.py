@@ -51,6 +51,15 @@ class Call:
         out.resize_(result.shape).as_strided_(result.shape, result.strides)
         return cls(operator, args, out)
 
+    @property
+    def needs_check(self) -> bool:
+        """Whether a bad index would go unnoticed on the device."""
+        return self.operator.indexed and not self.program.backend.device_asserts
+
+    @property
+    def is_only_launches(self) -> bool:
+        return not (self.needs_check or self.operator.name in self.program.backend.operators)
+
     def run(self) -> Tensor:
         layout, program, result = self._result, self.program, self.out
         logger.debug("%s: %s", self.operator.name, program.schedule)
@@ -58,6 +67,9 @@ class Call:
             return program([self.tensors[0], *self.tensors], [0, *self._addresses], self._made_to_measure)
         if result is None:
             result = allocate(layout.shape, layout.strides, layout.dtype, program.device, program.deterministic)
+        if replacement := program.backend.operators.get(self.operator.name):
+            replacement(*self.operator.with_defaults(self.args), out=result)
+            return result
         try:
             return program([result, *self.tensors], [result.data_ptr(), *self._addresses])
         except BadIndex as error:
@@ -75,7 +87,8 @@ def prepare(
     """All that a new signature costs."""
     result, blueprint = planning.plan(operator, args, signature)
     starts = (out.data_ptr() if out is not None and out.shape == result.shape else 0, *addresses)
-    prepared = result, Program(blueprint, starts, signature.inputs[0][3], signature.deterministic)
+    assert signature.backend is not None
+    prepared = result, Program(blueprint, starts, signature.backend, signature.inputs[0][3], signature.deterministic)
     PLANS.put(signature, prepared, len(addresses) + 1)
     return prepared
 
@@ -113,7 +126,11 @@ def _describe(
     backend = detect.for_device(device)
     capturing = backend is not None and len(tensors) > backend.max_join_launches and is_capturing(device)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return tensors, addresses, (operator.name, options, in_place, deterministic, capturing, tuple(inputs), written)
+    return (
+        tensors,
+        addresses,
+        (operator.name, options, in_place, deterministic, capturing, backend, tuple(inputs), written),
+    )
 
 
 def _updates_in_place(operator: Operator, tensors: Sequence[Tensor], addresses: list[int], out: Tensor) -> bool:

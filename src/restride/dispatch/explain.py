@@ -12,6 +12,7 @@ from restride.dispatch import direct, routing
 from restride.dispatch.arguments import engine_arguments, require_plain, split_arguments
 from restride.dispatch.call import lower
 from restride.dispatch.invoke import twin
+from restride.dispatch.planning import REPLACED
 from restride.dispatch.routing import Routing, outright_refusal
 from restride.errors import Invalid, Unsupported
 from restride.kernels.emitter import bind
@@ -69,16 +70,17 @@ class _Explainer(private.TorchDispatchMode):
             if reason := outright_refusal(operator, args, kwargs):
                 raise Unsupported(reason)
             arguments, out = engine_arguments(operator, overload, args, kwargs)
-            lowering = lower(operator, arguments, out)
+            lowering, device = lower(operator, arguments, out), split_arguments(arguments)[0][0].device
+            backend = detect.for_device(device) or detect.for_planning()
+            replaced = operator.name in backend.operators
+            transfers = [] if replaced else lowering.transfers
+            plan = make_plan(transfers, backend, torch.are_deterministic_algorithms_enabled())
         except (Invalid, Unsupported) as refusal:
             self.lines.append(f"{operator.name}: pytorch ({refusal})")
             return func(*args, **kwargs)
-        device = split_arguments(arguments)[0][0].device
-        backend = detect.for_device(device) or detect.REFERENCE
-        plan = make_plan(lowering.transfers, backend, torch.are_deterministic_algorithms_enabled())
         least = sum(transfer.least_bytes() for transfer in lowering.transfers if 0 not in transfer.shape)
         self.lines += [
-            f"{operator.name}: {plan.schedule}",
+            f"{operator.name}: {REPLACED if replaced else plan.schedule}",
             f"  back end     {backend.name}{_routing_note(operator, overload, args, kwargs, backend, device)}",
             f"  bytes        {least:,} to move, {plan.scratch_bytes:,} of scratch",
         ]
@@ -105,7 +107,7 @@ def _routing_note(
 ) -> str:
     if detect.for_device(device) is None:
         return f" (planned only: no back end runs on {device.type} here)"
-    rules = routing.active or Routing.default(backend)
+    rules = routing.active or Routing(backend)
     if operator.name not in rules.operators:
         return " (excluded: the drop-in leaves this call to PyTorch)"
     reason = rules.refusal(operator, overload, args, kwargs)
@@ -122,6 +124,9 @@ def _describe(step: Launch, backend: Backend) -> Iterator[str]:
         if group and (view := group[0]):
             others = f", and {len(group) - 1:,} more" if len(group) > 1 else ""
             yield f"  {name:<13}{view.dtype.name}, strides {view.strides}{others}"
+    if step.kernel:
+        yield f"  grid         {bound.programs:,} programs of {bound.warps} warps, the back end's own kernel"
+        return
     axes = f"{tiling.rows} x {tiling.columns}"
     yield f"  tile         {tiling.height} x {tiling.width} over axes {axes}, {tiling.warps} warps"
     yield f"  grid         {bound.programs:,} programs, {64 if step.wide_offsets else 32}-bit offsets\n"

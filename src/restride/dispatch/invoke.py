@@ -69,11 +69,25 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
     # A gradient that is not linear needs what the call overwrites.
     if written is not None and rule.forward and tracking.is_tracked(inputs):
         return written.copy_(repeating(operator.name, keyword)(written.clone(), *given[1:]))
-    run = partial(tracking.run, call.run, rule, given, written, again)
+    run = partial(tracking.run, runner(call), rule, given, written, again)
     if not record.OPEN:
         return run()
     named = keyword if out is None else {**keyword, "out": out}
     return record.served(call, run, Rerun(partial(partial, attempt, name), twin(name), args, named, written))
+
+
+def runner(call: Call) -> Callable[[], Tensor]:
+    """What runs the call. The operators that a check or a back end's replacement calls are PyTorch's own."""
+    if call.is_only_launches:
+        return call.run
+
+    def run() -> Tensor:
+        with record.aside():
+            if call.needs_check:
+                bounds.check(call.operator, call.args, call.out)
+            return call.run()
+
+    return run
 
 
 def repeating(name: str, keyword: Collection[str]) -> Callable[..., Tensor]:

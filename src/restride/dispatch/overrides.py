@@ -7,16 +7,17 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from restride.backends import detect
 from restride.dispatch import bounds, routing
 from restride.dispatch.arguments import as_tensor, engine_arguments, split_arguments
 from restride.dispatch.call import Call, logger
-from restride.dispatch.invoke import attempt
+from restride.dispatch.invoke import attempt, runner
 from restride.dispatch.routing import SMALL, Routing
 from restride.errors import CompileFailed, Invalid, Unsupported
 from restride.ops import OPERATORS, Operator
@@ -25,10 +26,11 @@ from restride.watch import record
 from restride.watch.rerun import Rerun
 
 Kernel = Callable[..., Tensor]
+Place = tuple[str, str]  # an overload and a dispatch key
 
 lock = threading.RLock()
 _library: torch.library.Library | None = None
-_stock: dict[tuple[str, str], Kernel] = {}
+_stock: dict[Place, Kernel] = {}
 _warned_of_compiling = False
 
 
@@ -39,28 +41,44 @@ def install(rules: Routing | None) -> None:
         if _library is not None:
             gate.take_down()
             private.unregister(_library, {overload for overload, _ in _stock})
-        routing.active, _library = rules, None
+        routing.active, detect.chosen, _library = rules, rules.choice if rules else None, None
         if rules is None:
             return
         key = rules.backend.dispatch_key
-        kernels: dict[tuple[str, str], Kernel] = {}
+        places: dict[Place, Operator] = {}
         for operator in (OPERATORS[name] for name in rules.operators):
-            kernels |= {(name, key): _override(operator, name, rules) for name in operator.overloads}
-            kernels |= {
-                (name, f"Autograd{key}"): _override(operator, name, rules, True) for name in operator.composites
-            }
+            places |= {(name, key): operator for name in operator.overloads}
+            places |= {(name, f"Autograd{key}"): operator for name in operator.composites}
         # All are fetched first, since registering one key changes what another falls back to.
-        _stock.update({place: torch.library.get_kernel(f"aten::{place[0]}", place[1]).call_boxed for place in kernels})
+        found = {place: _fetched(*place) for place in places}
+        _stock.update({place: kernel or partial(_lacking, place[0]) for place, kernel in found.items()})
         _library = torch.library.Library("aten", "IMPL")
-        with gate.around(kernels, hash(rules)), warnings.catch_warnings():
+        with gate.around(filter(found.get, places), hash(rules)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for (overload, key), kernel in kernels.items():
-                _library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+            for place, operator in places.items():
+                kernel = _override(operator, place, rules, alone=found[place] is None)
+                _library.impl(place[0], kernel, place[1], with_keyset=True, allow_override=True)
 
 
-def _override(operator: Operator, overload: str, rules: Routing, above_autograd: bool = False) -> Kernel:
-    key = rules.backend.dispatch_key
-    stock = partial(_call_stock, (overload, f"Autograd{key}" if above_autograd else key))
+def _fetched(overload: str, key: str) -> Kernel | None:
+    """None on a new chip whose PyTorch has no such kernel yet."""
+    try:
+        return cast(Kernel, torch.library.get_kernel(f"aten::{overload}", key).call_boxed)
+    except RuntimeError as error:
+        if "no kernel" not in str(error):
+            raise
+    return None
+
+
+def _lacking(overload: str, *_: Any, **__: Any) -> Tensor:
+    raise Unsupported(f"PyTorch has no aten::{overload} for this device")
+
+
+def _override(operator: Operator, place: Place, rules: Routing, alone: bool) -> Kernel:
+    """An override that is `alone` has no stock kernel behind it, and so takes calls of any size."""
+    overload, key = place[0], rules.backend.dispatch_key
+    stock, above_autograd = partial(_call_stock, place), place[1] != key
+    rules = rules._replace(min_bytes=0) if alone else rules
     checks = rules.checks and operator.indexed
 
     def may_skip_python() -> bool:
@@ -68,23 +86,23 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
 
     def prepared(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         arguments, out = engine_arguments(operator, overload, args, kwargs)
-        if operator.counted_size and operator.counted_size(args, arguments) < rules.min_bytes:
+        if operator.counted_size and operator.counted_size(args, arguments) < rules.least_bytes(args[0]):
             raise _Counted(arguments)
         return Call.fitting(operator, arguments, out)
 
     def repeated(*args: Any, **kwargs: Any) -> Callable[[], Tensor]:
         """Where the gate repeats a call, only its launches are left."""
         call = prepared(args, kwargs)
-        return call.run if _is_as_given(call, args, kwargs) else lambda: prepared(args, kwargs).run()
+        return runner(call) if _is_as_given(call, args, kwargs) else lambda: runner(prepared(args, kwargs))()
 
     def serve(call: Call, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if record.OPEN:
             rerun = Rerun(repeated, partial(stock, keyset), args, kwargs, call.out)
-            result = record.served(call, call.run, rerun)
+            result = record.served(call, runner(call), rerun)
         else:
-            result = call.run()
-        if may_skip_python() and _is_as_given(call, args, kwargs):
-            gate.served(operator.name, call.program, rules.backend)
+            result = runner(call)()
+        if may_skip_python() and call.is_only_launches and _is_as_given(call, args, kwargs):
+            gate.served(operator.name, call.program)
         return result
 
     @private.hidden_from_dynamo
@@ -92,7 +110,7 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
         # PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back.
         if operator.refusal:
             args = (*map(as_tensor, args[:2]), *args[2:])
-        if record.thread.aside:
+        if record.thread.aside and not alone:
             return stock(keyset, *args, **kwargs)
         if checks:
             with record.aside(), contextlib.suppress(Invalid, Unsupported):
@@ -113,6 +131,8 @@ def _override(operator: Operator, overload: str, rules: Routing, above_autograd:
                 reason = _explained(refusal)
             else:
                 return serve(call, keyset, args, kwargs)
+        if alone:
+            raise Unsupported(f"{operator.name}(): {reason}; and PyTorch has no aten::{overload} for this device")
         logger.debug("%s: pytorch (%s)", operator.name, reason)
         if record.OPEN:
             record.handed_back(operator.name, reason)
@@ -153,7 +173,7 @@ def _explained(refusal: Exception) -> str:
     return str(refusal)
 
 
-def _call_stock(place: tuple[str, str], keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _call_stock(place: Place, keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
     try:
         return _stock[place](keyset, *args, **kwargs)
     except RuntimeError as error:

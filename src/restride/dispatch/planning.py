@@ -8,17 +8,19 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from restride.backends import detect
+from restride.backends.profile import Backend
 from restride.dispatch.arguments import split_arguments, with_tensors
-from restride.errors import Unsupported
+from restride.errors import BadSetting, Unsupported
 from restride.ir.symbols import recipe_of
 from restride.ir.transfer import RESULT, VECTOR_BYTES, power_dividing
 from restride.kernels.emitter import bind
-from restride.ops import Operator
+from restride.ops import REPLACEABLE, Operator
 from restride.ops.operand import Lowering, Operand, require
 from restride.planner import make_plan
 from restride.runtime.launcher import Blueprint
 from restride.runtime.plan_cache import PlanCache
 
+REPLACED = "replaced"  # the schedule of an operator that the back end does by itself
 MAX_TRACED_TENSORS = 16  # a longer join seldom passes all of a recipe's guards again
 MAX_RECIPES = 64  # of one form; past this, tracing is not paying, and further shapes are planned in full
 
@@ -34,6 +36,7 @@ class Signature(NamedTuple):
     in_place: bool
     deterministic: bool
     capturing: bool  # a graph would replay the copy of a table from host memory that has since been reused
+    backend: Backend | None
     inputs: Sequence[Layout]
     out: Layout | None
 
@@ -55,7 +58,8 @@ def lower(operator: Operator, args: Sequence[Any], signature: Signature) -> Lowe
 
 def plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Planned:
     """The result's layout, and the launches that fill it."""
-    if len(signature.inputs) > MAX_TRACED_TENSORS:
+    # A back end's own schedules are promised plain numbers.
+    if len(signature.inputs) > MAX_TRACED_TENSORS or (signature.backend and signature.backend.schedules):
         return _plan(operator, args, signature)
     numbers: list[int] = []
     kinds: list[object] = []
@@ -67,7 +71,7 @@ def plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Plann
     if amounts := [amount for arg in args if _is_amounts(arg) for amount in arg]:
         numbers += amounts
         options = split_arguments([len(arg) if _is_amounts(arg) else arg for arg in args])[1]
-    family = (*signature[2:5], operator.name, signature.out is None, *kinds)
+    family = (*signature[2:6], operator.name, signature.out is None, *kinds)
 
     form = family, options
     recipes = RECIPES.get(form)
@@ -89,12 +93,15 @@ def plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Plann
 
 
 def _plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Planned:
-    device = signature.inputs[0][3]
-    backend = detect.for_device(device)
+    device, backend = signature.inputs[0][3], signature.backend
     if backend is None:
         raise Unsupported(detect.why_unserved(device))
     require(all(layout[3] == device for layout in _layouts(signature)), "the tensors are on different devices")
     lowering = lower(operator, args, signature)
+    if unknown := backend.operators.keys() - REPLACEABLE:
+        raise BadSetting(f"{backend.name} cannot replace {min(unknown)!r}, only: {', '.join(sorted(REPLACEABLE))}")
+    if operator.name in backend.operators:
+        return lowering.result, Blueprint(REPLACED, (), 0, None)
     backend = replace(backend, pointer_tables=False) if signature.capturing else backend
     made = make_plan(lowering.transfers, backend, signature.deterministic)
     kernels = tuple(bind(step, backend.max_programs) for step in made.steps)

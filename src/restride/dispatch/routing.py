@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from restride.backends.detect import is_set
+from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.ops import OPERATORS, Operator
 from restride.runtime import private
@@ -15,30 +15,32 @@ BY_DEFAULT = frozenset(name for name, operator in OPERATORS.items() if not opera
 
 class Routing(NamedTuple):
     backend: Backend
-    operators: frozenset[str]
-    min_bytes: int
-    min_bytes_per_input: int
+    operators: frozenset[str] = BY_DEFAULT
+    min_bytes: int | None = None  # by default, each device's own
     checks: bool = False
+    choice: detect.Choice = None
 
-    @classmethod
-    def default(cls, backend: Backend, operators: frozenset[str] = BY_DEFAULT) -> "Routing":
-        return cls(backend, operators, backend.min_bytes, backend.min_bytes_per_input)
+    def least_bytes(self, first: Tensor | list[Tensor]) -> int:
+        """The size from which a call with this first argument is served."""
+        if self.min_bytes is not None:
+            return self.min_bytes
+        inputs = first if isinstance(first, list) else ()
+        backend = detect.for_device((first[0] if isinstance(first, list) else first).device) or self.backend
+        # Looking at an input in Python takes as long as moving a good many bytes.
+        return max(backend.min_bytes, backend.min_bytes_per_input * len(inputs))
 
     def refusal(self, operator: Operator, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Why the call is better left to PyTorch, if it is. It may look only at what the gate's fingerprint covers."""
         keyword = overload if operator.translate else kwargs and kwargs.get("reduce", kwargs.get("output_size"))
         size = operator.size(*args, keyword) if keyword else operator.size(*args)
-        # Looking at an input in Python takes as long as moving a good many bytes.
-        if size < self.min_bytes or (type(args[0]) is list and size < self.min_bytes_per_input * len(args[0])):
-            return SMALL
-        return outright_refusal(operator, args, kwargs)
+        return SMALL if size < self.least_bytes(args[0]) else outright_refusal(operator, args, kwargs)
 
 
 active: Routing | None = None  # what the dispatcher follows now
 
 
 def is_disabled() -> bool:
-    return is_set("RESTRIDE_DISABLE")
+    return detect.is_set("RESTRIDE_DISABLE")
 
 
 def outright_refusal(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from restride.backends import detect
+from restride.backends.detect import Choice
 from restride.dispatch import overrides, routing
 from restride.dispatch.routing import BY_DEFAULT, Routing
 from restride.ops import OPERATORS
@@ -26,7 +27,12 @@ _scopes: dict[object, Routing | None] = {"process": None}
 
 
 def enable(
-    *, include: Names = None, exclude: Names = None, min_bytes: int | None = None, check: Check = "assert"
+    *,
+    include: Names = None,
+    exclude: Names = None,
+    min_bytes: int | None = None,
+    check: Check = "assert",
+    backend: Choice = None,
 ) -> None:
     """Serve PyTorch's data-movement operators with restride's kernels, in the whole process.
 
@@ -37,8 +43,9 @@ def enable(
             the back end decides. 16-bit sums, and updates in deterministic mode, are served at any size.
         check: "raise" looks at every index before its call starts, and raises `IndexError` for a bad one. That waits
             for the device. With "assert" a bad index fails on the device, as in PyTorch.
+        backend: the profile to plan with, by name, whatever the device. By default RESTRIDE_BACKEND, or the device's.
     """
-    _set_innermost(_routing(include, exclude, min_bytes, check))
+    _set_innermost(_routing(include, exclude, min_bytes, check, backend))
 
 
 def disable() -> None:
@@ -48,10 +55,15 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def use(
-    *, include: Names = None, exclude: Names = None, min_bytes: int | None = None, check: Check = "assert"
+    *,
+    include: Names = None,
+    exclude: Names = None,
+    min_bytes: int | None = None,
+    check: Check = "assert",
+    backend: Choice = None,
 ) -> Iterator[None]:
     """`enable` for the length of a block. The setting before it comes back however the block ends."""
-    rules, scope = _routing(include, exclude, min_bytes, check), object()
+    rules, scope = _routing(include, exclude, min_bytes, check, backend), object()
     try:
         with overrides.lock:
             _scopes[scope] = rules
@@ -75,7 +87,7 @@ def _apply() -> None:
         overrides.install(rules)
 
 
-def _routing(include: Names, exclude: Names, min_bytes: int | None, check: Check) -> Routing | None:
+def _routing(include: Names, exclude: Names, min_bytes: int | None, check: Check, choice: Choice) -> Routing | None:
     operators = (BY_DEFAULT if include is None else _operators(include)) - _operators(exclude or ())
     if min_bytes is not None and (isinstance(min_bytes, bool) or not isinstance(min_bytes, int)):
         raise TypeError(f"min_bytes must be an int, not {min_bytes!r}")
@@ -83,16 +95,17 @@ def _routing(include: Names, exclude: Names, min_bytes: int | None, check: Check
         raise ValueError(f"min_bytes must be 0 or more, not {min_bytes}")
     if check not in ("assert", "raise"):
         raise ValueError(f"check must be 'assert' or 'raise', not {check!r}")
+    if not isinstance(choice, Choice):
+        raise TypeError(f"backend must be a name or a restride.backends.Backend, not {choice!r}")
     if routing.is_disabled():
         return None
-    backend = detect.current()
+    backend = detect.for_process(choice)
     if backend is None:
         _warn_once(f"{detect.NO_BACKEND} PyTorch's own operators stay in place.")
         return None
     if not hasattr(torch.library, "get_kernel"):
-        raise RuntimeError(f"restride's drop-in needs torch 2.9 or newer, and this is {torch.__version__}")
-    rules = Routing.default(backend, operators) if min_bytes is None else Routing(backend, operators, min_bytes, 0)
-    return rules._replace(checks=check == "raise")
+        raise RuntimeError(f"restride's drop-in needs torch 2.9, and this is {torch.__version__}; direct calls work")
+    return Routing(backend, operators, min_bytes, check == "raise", choice)
 
 
 def _operators(names: str | Iterable[str]) -> frozenset[str]:

@@ -19,7 +19,7 @@ class Addressing:
         self._crossed = options.get("crossed", False)
         # Where Triton cannot see which side of a tile is contiguous, a helper lays the threads along it.
         across = self._crossed or options.get("scattered")
-        self.load = "load_scattered" if across else "load_down" if options.get("pieced") else "tl.load"
+        self.loader = "load_scattered" if across else "load_down" if options.get("pieced") else "tl.load"
         self._structure = structure
         self._tiling = structure.tiling
         self._views = dict(structure.views)
@@ -114,6 +114,10 @@ class Addressing:
             sides = ([term for term, axis in pairs if axis in side] for side in (rows, columns))
             return " + ".join(_sum(side) for side in sides if side)
         return _sum(terms)
+
+    def load(self, view: str, offset: str, mask: str, other: str | None = None) -> str:
+        beyond = "" if other is None and self.loader == "tl.load" else f", other={other}"
+        return f"{self.loader}({view} + {offset}, mask={mask}{beyond})"
 
     def inside(self, rows: str = "row_inside") -> str:
         """The mask of a whole tile, given the mask of its rows."""

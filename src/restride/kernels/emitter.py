@@ -1,15 +1,17 @@
 """Writes a launch's kernel from its template, and lists the arguments that the kernel takes."""
 
 import re
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib import resources
 from itertools import chain
 from textwrap import indent
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
 from restride.ir.symbols import settled
+from restride.ir.transfer import View
 from restride.kernels.addressing import Addressing, triton_type
 from restride.kernels.reducing import Reducing
 from restride.kernels.structure import Arguments, Number, Structure
@@ -23,6 +25,7 @@ class Kernel(NamedTuple):
     source: str
     pointers: tuple[str, ...]
     scalars: tuple[str, ...]
+    function: Any = None  # a back end's own, which has no source here
 
 
 class BoundKernel(NamedTuple):
@@ -34,20 +37,23 @@ class BoundKernel(NamedTuple):
     pointers: tuple[Place, ...]
     types: tuple[str, ...]  # theirs
     scalars: tuple[int, ...]
-    pieces: tuple[Place, ...]  # sources whose addresses head the table
-    table: tuple[int, ...]  # the rest of it
+    pieces: tuple[Place, ...] = ()  # sources whose addresses head the table
+    table: tuple[int, ...] = ()  # the rest of it
 
 
 def bind(launch: Launch, max_programs: int) -> BoundKernel:
+    if own := launch.kernel:
+        transfer = launch.transfer
+        views = (transfer.target, transfer.source, *(index.view for index in transfer.indices))
+        kernel = Kernel(launch.schedule, "", (), (), own.function)
+        return BoundKernel(kernel, own.programs, own.warps, *_pointers(views), tuple(own.numbers))
     arguments = Arguments(launch)
     kernel = emit(settled(arguments.structure(max_programs)))
-    pointers = [arguments.pointers[name] for name in kernel.pointers]
     return BoundKernel(
         kernel,
         min(arguments.tile_count, max_programs),
         launch.tiling.warps,
-        tuple((view.slot, view.offset) for view in pointers),
-        tuple(view.dtype.name for view in pointers),
+        *_pointers([arguments.pointers[name] for name in kernel.pointers]),
         tuple(arguments.values[name] for name in kernel.scalars),
         tuple((view.slot, view.offset) for view in launch.transfer.sources) if launch.from_table else (),
         tuple(chain.from_iterable(arguments.table.values())),
@@ -91,6 +97,10 @@ def emit(structure: Structure) -> Kernel:
         context, name=name, body=body, pointers=pointers, scalars=scalars, helpers=helpers, scan_step=scan_step
     )
     return Kernel(name, source, tuple(pointers), tuple(scalars))
+
+
+def _pointers(views: Sequence[View]) -> tuple[tuple[Place, ...], tuple[str, ...]]:
+    return tuple((view.slot, view.offset) for view in views), tuple(view.dtype.name for view in views)
 
 
 def _integer_type(wide: bool) -> str:

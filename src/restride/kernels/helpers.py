@@ -67,9 +67,8 @@ def circular(position: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def reverse_word(words: tl.tensor, count: tl.constexpr) -> tl.tensor:
+def reverse_word(words: tl.tensor, count: tl.constexpr, bits: tl.constexpr) -> tl.tensor:
     """The `count` elements of each word in the other order. The compiler makes byte permutations of it."""
-    bits: tl.constexpr = words.dtype.primitive_bitwidth // count
     result = tl.zeros_like(words)
     for place in tl.static_range(count):
         result |= ((words >> (place * bits)) & ((1 << bits) - 1)) << ((count - 1 - place) * bits)
@@ -82,14 +81,14 @@ def flat(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_scattered(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor = None) -> tl.tensor:
+def load_scattered(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
     """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
     tile, inside = tl.broadcast(pointers, mask)
     return tl.reshape(tl.load(flat(tile), mask=flat(inside), other=other), tile.shape)
 
 
 @triton.jit
-def load_down(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor = None) -> tl.tensor:
+def load_down(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
     """The same with neighbouring threads on neighbouring rows."""
     tile, inside = tl.broadcast(pointers, mask)
     return tl.trans(load_scattered(tl.trans(tile), tl.trans(inside), other))
@@ -155,9 +154,12 @@ def to_ordered(values: tl.tensor, nan_is_top: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def from_ordered(ordered: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    top = tl.cast(2 ** (dtype.primitive_bitwidth - 1) - 1, ordered.dtype)
-    return tl.where(ordered < 0, ordered ^ top, ordered).to(dtype, bitcast=True)
+def from_ordered(ordered: tl.tensor) -> tl.tensor:
+    if ordered.dtype == tl.int64:
+        floats = tl.where(ordered < 0, ordered ^ (2**63 - 1), ordered).to(tl.float64, bitcast=True)
+    else:
+        floats = tl.where(ordered < 0, ordered ^ (2**31 - 1), ordered).to(tl.float32, bitcast=True)
+    return floats
 
 
 @triton.jit

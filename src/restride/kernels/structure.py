@@ -17,7 +17,7 @@ from restride.ir.reduction import Update
 from restride.ir.transfer import TABLE, VECTOR_BYTES, ZEROS, Edge, View, dense_strides, power_dividing
 from restride.planner.plan import Launch, Tiling
 
-PEELED = ("strided", "keys", "finish", "folded", "tally", "masked", "runs")
+PEELED = ("strided", "fat", "keys", "finish", "folded", "tally", "masked", "runs")
 
 
 class Access(NamedTuple):
@@ -108,7 +108,7 @@ class Arguments:
             self.wide_counts,
             self.wide_offsets,
             loops=self.tile_count > max_programs,
-            one_column_tile=launch.column_count <= launch.tiling.width,
+            one_column_tile=launch.column_tiles <= 1,
             whole_columns=launch.column_count == launch.tiling.width or "column" in launch.tiling.flush,
             peeled=self._peeled,
         )
@@ -193,7 +193,7 @@ class Arguments:
         self._add("row_count", launch.row_count, wide, 1 if apart else multiple(tiling.rows, launch.row_count))
         self._add("column_count", launch.column_count, wide, multiple(tiling.columns, launch.column_count))
         self._add_divisor("row_tiles", ceil_div(launch.row_count, tiling.height))
-        self._add_divisor("column_tiles", ceil_div(launch.column_count, tiling.width))
+        self._add_divisor("column_tiles", launch.column_tiles)
         if launch.streams > 1:
             self._add_divisor("streams", launch.streams)
             self._add("turns", self.tile_count // launch.streams, wide)

@@ -1,6 +1,7 @@
 """PyTorch's rules, one file per family, and the table of operators."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from restride.ops import advanced, copy, join, masked, pad, put, reorder, repeat, scatter, select, slices
@@ -25,6 +26,11 @@ class Operator(NamedTuple):
     counted_size: Callable[..., float] | None = None  # a second look: takes the arguments before and after `adapt`
     composites: tuple[str, ...] = ()  # overloads that PyTorch has no derivative for; see Note [Composites]
     opt_in: bool = False  # served only if it is asked for by name
+
+    def with_defaults(self, args: Sequence[Any]) -> Arguments:
+        given = inspect.signature(self.lower).bind(None, *args)
+        given.apply_defaults()
+        return given.args[1:]
 
 
 def _updating(
@@ -157,3 +163,6 @@ OPERATORS = {
         ),
     )
 }
+
+# By a back end. The others' arguments are not PyTorch's by then, or their results cannot be made beforehand.
+REPLACEABLE = OPERATORS.keys() - {"index", "masked_select", "repeat_interleave", "pad_backward", "copy_"}

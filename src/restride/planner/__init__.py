@@ -1,14 +1,16 @@
 """A pure function from transfers and a back end to a plan: schedules, tiles and grids."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from restride.backends.profile import Backend
+from restride.errors import Unsupported
 from restride.ir.transfer import Transfer
 from restride.planner.folds import plan_fold
 from restride.planner.joins import plan_join
 from restride.planner.moves import plan_move
 from restride.planner.packing import plan_mask, plan_runs
-from restride.planner.plan import Plan
+from restride.planner.plan import Launch, Plan
 from restride.planner.updates import plan_update
 
 
@@ -29,4 +31,17 @@ def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bo
             plan_fold(plan, transfer)
         else:
             plan_move(plan, transfer)
+    plan.steps = [_within_limits(step, backend) for step in plan.steps]
     return plan
+
+
+def _within_limits(launch: Launch, backend: Backend) -> Launch:
+    transfer, tiling = launch.transfer, launch.tiling
+    # A move has become one of integers by now, so what is left is arithmetic or a conversion.
+    if not backend.float64 and any(view.dtype.name == "float64" for view in (transfer.target, *transfer.sources)):
+        raise Unsupported(f"the {backend.name} back end has no float64 arithmetic")
+    if tiling.height * tiling.width > backend.max_tile:
+        raise Unsupported(f"the {launch.schedule} schedule needs a larger tile than the {backend.name} back end has")
+    # Warps only share a tile out, so fewer give the same result.
+    fewer = tiling._replace(warps=backend.max_warps)
+    return replace(launch, tiling=fewer) if tiling.warps > backend.max_warps else launch

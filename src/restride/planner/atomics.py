@@ -9,6 +9,7 @@ from restride.ir.dtypes import INT32, INT64, DType, accumulator, word
 from restride.ir.reduction import EXTREMES, SUM, Update, identity
 from restride.ir.simplify import simplify, split_lanes
 from restride.ir.transfer import Transfer, View, power_dividing
+from restride.planner import preferences
 from restride.planner.entries import entry_axes, in_place, numbering, rival_axes, rivals
 from restride.planner.lines import pieces
 from restride.planner.moves import MAX_SLAB_LINES, plan_move
@@ -72,7 +73,7 @@ def _in_scratch(plan: Plan, transfer: Transfer, dtype: DType, update: Update) ->
 
 def _atomics(plan: Plan, transfer: Transfer) -> None:
     backend = plan.backend
-    if launch := pieces(backend, transfer):
+    if launch := preferences.atomic_tiles(transfer, backend) or pieces(backend, transfer):
         plan.steps.append(launch)
         return
     vectors = transfer.target.dtype.name in backend.vector_atomic_types

@@ -75,7 +75,7 @@ def _sorting_tiling(backend: Backend, transfer: Transfer, span: int) -> Tiling |
     if not _runs_along_lines(transfer) or prod(transfer.shape) < backend.min_line_entries:
         return None
     # An id and a position share a word, and padding takes the id past the last.
-    if span * accumulator(transfer.target.dtype).size > backend.stage_bytes or (transfer.bound + 1) * span > 2**31:
+    if span * accumulator(transfer.target.dtype).size > backend.gather_bytes or (transfer.bound + 1) * span > 2**31:
         return None
     height = max(threads(backend, rule) * rule.depth // span, 1)
     warps = min(staging_warps(backend, rule, height * span), MAX_SORTING_WARPS)

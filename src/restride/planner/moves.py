@@ -7,6 +7,7 @@ from restride.backends.profile import Backend
 from restride.ir.arithmetic import power_above, power_below
 from restride.ir.simplify import lanes, simplify
 from restride.ir.transfer import VECTOR_BYTES, ZEROS, Transfer
+from restride.planner import preferences
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.tiles import (
     LEAST_FILL,
@@ -33,7 +34,8 @@ def plan_move(plan: Plan, transfer: Transfer) -> None:
     if transfer.sources and transfer.source.slot == ZEROS:
         transfer = replace(transfer, sources=(), scalar=0)
     transfer = simplify(transfer)
-    schedules = (_staged, _slabs, _rows, _repeated)
+    preferred = (preferences.own_kernel, preferences.whole_rows, preferences.lookup_tiles, preferences.fat)
+    schedules = (*preferred, _staged, _slabs, _rows, _repeated)
     launch = next(filter(None, (schedule(transfer, plan.backend) for schedule in schedules)), None)
     launch = launch or any_move(transfer, plan.backend)
     # An output that the cache cannot hold anyway should not push out the table that is still being read.
@@ -74,7 +76,7 @@ def _staged(transfer: Transfer, backend: Backend) -> Launch | None:
     shared = tuple(other for other in others if not transfer.index_varies(other))
     if transfer.count(shared) >= max(across, SHARING_ROWS):
         # An int64 index outweighs the data. Rows that share theirs load it once, into the same registers.
-        others, across = shared, max(across, min(SHARING_ROWS, backend.stage_bytes // 2 // (span * size)))
+        others, across = shared, max(across, min(SHARING_ROWS, backend.gather_bytes // 2 // (span * size)))
     return Launch("staged", "staged", transfer, Tiling(others, (last,), across, along, warps), options={"span": span})
 
 

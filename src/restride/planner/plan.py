@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from restride.backends.extension import Kernel
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import INT32_LIMIT, ceil_div
 from restride.ir.dtypes import DType
@@ -49,6 +50,8 @@ class Launch:
     columns: int | None = None
     streams: int = 1  # tiles are dealt out in turn from so many stretches of the walk
     reach: int = 0  # the largest offset into `views`
+    wide: bool = False  # count in 64 bits even if 32 would do
+    kernel: Kernel | None = None  # a back end's own, in place of the template and the tiling
 
     @property
     def row_count(self) -> int:
@@ -67,6 +70,11 @@ class Launch:
         """Whether each source of a join is tiled on its own."""
         return self.template == "table"
 
+    @property
+    def column_tiles(self) -> int:
+        """That have programs of their own."""
+        return 1 if self.template == "whole_rows" else ceil_div(self.column_count, self.tiling.width)
+
     def piece_rows(self) -> list[int]:
         transfer = self.transfer
         per_position = transfer.count(axis for axis in self.tiling.rows if axis != transfer.axis)
@@ -78,7 +86,7 @@ class Launch:
         if self.by_piece:
             return sum(ceil_div(rows, tiling.height) for rows in self.piece_rows())
         outer = self.transfer.count(tiling.outer(self.transfer.rank))
-        return outer * ceil_div(self.row_count, tiling.height) * ceil_div(self.column_count, tiling.width)
+        return outer * ceil_div(self.row_count, tiling.height) * self.column_tiles
 
     @property
     def wide_counts(self) -> bool:
@@ -87,7 +95,7 @@ class Launch:
         shifted = (
             abs(w.start) + w.length + 2 * self.transfer.shape[a] for a, w in enumerate(self.transfer.windows) if w
         )
-        return largest(*counts, *shifted, *self.transfer.shape, *self.numbers.values()) >= INT32_LIMIT
+        return self.wide or largest(*counts, *shifted, *self.transfer.shape, *self.numbers.values()) >= INT32_LIMIT
 
     @property
     def wide_offsets(self) -> bool:

@@ -68,7 +68,7 @@ def covering_width(length: int, least: int, most: int, least_fill: float = LEAST
 
 def staging_capacity(backend: Backend, tile: Tile, size: int) -> int:
     """The most elements of `size` bytes that one program can hold."""
-    return min(backend.stage_bytes // size, backend.max_warps * backend.warp_size * tile.depth)
+    return min(backend.gather_bytes // size, backend.max_warps * backend.warp_size * tile.depth)
 
 
 def staging_warps(backend: Backend, tile: Tile, elements: int) -> int:

@@ -1,11 +1,13 @@
 """Choosing an update's schedule, without a look at the index's values: that would wait for the device."""
 
+from dataclasses import replace
 from math import prod
 
 from restride.backends.profile import Backend
 from restride.ir.dtypes import accumulator
 from restride.ir.simplify import simplify
 from restride.ir.transfer import Transfer
+from restride.planner import preferences
 from restride.planner.atomics import cell_type, needs_scratch, plan_atomics, plan_writes
 from restride.planner.entries import SCRATCH_PER_ENTRY, entry_axes, in_place, owner_count, rival_axes, rivals
 from restride.planner.lines import line_tiling, plan_lines, plan_scan, scan_tiling
@@ -22,12 +24,16 @@ COUNTED_SORT_GAIN = 4  # how much cheaper a sort by counting is than one by radi
 
 def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     transfer, backend = simplify(transfer), plan.backend
+    if not deterministic and (own := preferences.own_kernel(replace(transfer, base=None), backend)):
+        in_place(plan, transfer)
+        plan.steps.append(own)
+        return
     entries, owners = transfer.count(entry_axes(transfer)), owner_count(transfer)
     crowded = owners <= MAX_OWNERS_PER_ENTRY * entries and not transfer.has_gaps
     scan = scan_tiling(backend, transfer) if crowded else None
     small = _is_small(transfer, backend)
     unordered = _may_be_unordered(transfer, backend, deterministic) and (small or not scan)
-    atomics_win = unordered and (small or _is_narrow(transfer, backend))
+    atomics_win = unordered and (small or _is_narrow(transfer, backend) or preferences.atomic_tiles(transfer, backend))
     lines = None if scan else line_tiling(backend, transfer, unordered)
 
     if lines:

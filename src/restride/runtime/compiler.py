@@ -5,19 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from restride.backends import detect
+from restride.backends.profile import Backend
 from restride.errors import CompileFailed
 from restride.ir.transfer import VECTOR_BYTES
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import BoundKernel
 from restride.runtime import code_cache, private
 
-# Asserts need `debug`, which would also check every integer operation for overflow.
-COMPILE_OPTIONS = {"debug": True, "sanitize_overflow": False}
-
 
 class Compiled(NamedTuple):
-    launch: Callable[..., None]  # takes the number of programs, then addresses, or interpreted pointers, then scalars
+    launch: Callable[..., None]  # takes the number of programs, then the pointers, then the scalars
+    by_address: bool = False  # pointers are plain numbers, and not what `pointer` gives
     loaded: private.Loaded | None = None
 
 
@@ -25,12 +23,15 @@ class Compiled(NamedTuple):
 COMPILED: dict[tuple[object, ...], Compiled | str] = {}
 
 
-def compiled(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Compiled:
-    """Triton compiles in which pointers are `aligned` to a vector, and a launch checks nothing."""
-    key = bound.kernel.source, bound.warps, bound.types, aligned, device
+def compiled(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, device: torch.device) -> Compiled:
+    """Triton compiles in which pointers are `aligned` to a vector, and a launch by address checks nothing."""
+    code = bound.kernel.source or id(bound.kernel.function)
+    key = code, bound.warps, bound.types, aligned, device, backend.device_asserts, backend.stream
     if (kernel := COMPILED.get(key)) is None:
         try:
-            kernel = _interpreted(bound) if device.type == "cpu" else _compile(bound, aligned, device)
+            kernel = (
+                _interpreted(bound, backend) if backend.is_interpreted else _compile(bound, aligned, backend, device)
+            )
         except Exception as error:
             last_line = [type(error).__name__, *str(error).strip().splitlines()][-1]
             kernel = f"{bound.kernel.name} failed to compile: {last_line.strip()}"
@@ -51,23 +52,36 @@ def pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
     return triton.reinterpret(first, getattr(tl, triton_type(dtype)))
 
 
-def _compile(bound: BoundKernel, aligned: tuple[bool, ...], device: torch.device) -> Compiled:
+def warmed_up(bound: BoundKernel, aligned: tuple[bool, ...], asserts: bool) -> tuple[Any, dict[str, Any], Any]:
+    """The function, the options of its launches, and what Triton has compiled of it for the current device."""
+    function = _function(bound)
+    options = {"num_warps": bound.warps, **private.assert_options(function, asserts)}
     spare = torch.empty(VECTOR_BYTES, dtype=torch.uint8, device="cpu")
+    # These are no tensors, so Triton cannot specialise on their size, as it does for some vendors.
     stand_ins = [pointer(spare, not known, dtype) for dtype, known in zip(bound.types, aligned, strict=True)]
-    with detect.module_of(device).device(device):
-        kernel = code_cache.load(bound.kernel).warmup(
-            *stand_ins, *bound.scalars, grid=(1,), num_warps=bound.warps, **COMPILE_OPTIONS
-        )
+    return function, options, function.warmup(*stand_ins, *bound.scalars, grid=(1,), **options)
+
+
+def _compile(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, device: torch.device) -> Compiled:
+    with backend.guard(device):
+        function, options, kernel = warmed_up(bound, aligned, backend.device_asserts)
         kernel[1, 1, 1]  # loads it, which fails if the device is too small for it
-    launch = private.relauncher(kernel, device.index) or (lambda programs, *rest: kernel[programs, 1, 1](*rest))
-    return Compiled(launch, private.loaded(kernel))
+    # Triton specialises a back end's own kernel on its numbers, so it has to see each launch.
+    quick = backend.stream and not bound.kernel.function and private.relauncher(kernel, backend.stream, device.index)
+    if quick:
+        return Compiled(quick, True, private.loaded(kernel))
+    return Compiled(lambda programs, *arguments: function[(programs,)](*arguments, **options))
 
 
-def _interpreted(bound: BoundKernel) -> Compiled:
-    function, warps = code_cache.load(bound.kernel), bound.warps
+def _interpreted(bound: BoundKernel, backend: Backend) -> Compiled:
+    function, warps, asserts = _function(bound), bound.warps, backend.device_asserts
 
     def launch(programs: int, *arguments: Any) -> None:
-        with private.interpreting():
-            function[(programs,)](*arguments, num_warps=warps, **COMPILE_OPTIONS)
+        with private.interpreting(asserts):
+            function[(programs,)](*arguments, num_warps=warps)
 
     return Compiled(launch)
+
+
+def _function(bound: BoundKernel) -> Any:
+    return bound.kernel.function or code_cache.load(bound.kernel)

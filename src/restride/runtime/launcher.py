@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
+from restride.backends.profile import Backend
 from restride.ir.transfer import RESULT, TABLE, VECTOR_BYTES
 from restride.kernels.emitter import BoundKernel
 from restride.planner.plan import Measure
@@ -39,16 +40,18 @@ class Blueprint(NamedTuple):
 class Program:
     """Every kernel is compiled before the first runs, so one that fails leaves the operands as they were."""
 
-    def __init__(self, blueprint: Blueprint, starts: Sequence[int], device: torch.device, deterministic: bool) -> None:
+    def __init__(
+        self, blueprint: Blueprint, starts: Sequence[int], backend: Backend, device: torch.device, deterministic: bool
+    ) -> None:
         """`starts` are addresses that the result and the call's tensors might have."""
         self.schedule, kernels, self.scratch_bytes, self.measures = blueprint
-        self.device, self.deterministic = device, deterministic
+        self.backend, self.device, self.deterministic = backend, device, deterministic
         self.least_bytes: int | None = None  # noted here by the first record that works it out
-        self._interpreted, self._current_device = _habits(device)
+        self._current_device = _teller(device)
         starts, self.steps = (*starts, 0, 0, 0), []
         for bound in kernels:
             aligned = tuple([not (starts[slot] + offset) % VECTOR_BYTES for slot, offset in bound.pointers])
-            self.steps.append((compiler.compiled(bound, aligned, device), bound))
+            self.steps.append((compiler.compiled(bound, aligned, backend, device), bound))
 
     def __call__(
         self, tensors: list[Tensor], addresses: list[int], make: Callable[[int], Tensor] | None = None
@@ -59,7 +62,7 @@ class Program:
         """
         # Triton launches on the current device, whatever the tensors' is.
         if self._current_device and self._current_device() != self.device.index:
-            with detect.module_of(self.device).device(self.device):
+            with self.backend.guard(self.device):
                 return self(tensors, addresses, make)
         scratch = tensors[0]
         if self.scratch_bytes:
@@ -80,11 +83,11 @@ class Program:
             if bound.pieces:
                 tensors[TABLE] = self._upload([addresses[slot] + at for slot, at in bound.pieces], bound.table)
                 addresses[TABLE] = tensors[TABLE].data_ptr()
-            if self._interpreted:
+            if kernel.by_address:
+                pointers = [addresses[slot] + offset for slot, offset in bound.pointers]
+            else:
                 typed = zip(bound.pointers, bound.types, strict=True)
                 pointers = [compiler.pointer(tensors[slot], offset, dtype) for (slot, offset), dtype in typed]
-            else:
-                pointers = [addresses[slot] + offset for slot, offset in bound.pointers]
             kernel.launch(bound.programs, *pointers, *bound.scalars)
         return tensors[RESULT]
 
@@ -92,14 +95,14 @@ class Program:
         table = torch.frombuffer(
             bytearray(struct.pack(f"{len(addresses) + len(rest)}q", *addresses, *rest)), dtype=torch.int64
         )
-        if self._interpreted:
+        if self.backend.is_interpreted:
             return table
         # A short copy rides in the command stream. A longer one waits for the device unless it is pinned.
         return (table if table.nbytes <= INLINE_COPY_BYTES else table.pin_memory()).to(self.device, non_blocking=True)
 
 
 @cache
-def _habits(device: torch.device) -> tuple[bool, Callable[[], int] | None]:
-    """Whether its kernels are interpreted, and how to tell the current device if there could be another."""
-    module, interpreted = detect.module_of(device), device.type == "cpu"
-    return interpreted, None if interpreted or module.device_count() < 2 else module.current_device
+def _teller(device: torch.device) -> Callable[[], int] | None:
+    """How to tell the current device, if there could be another."""
+    module = detect.module_of(device)
+    return None if device.type == "cpu" or module.device_count() < 2 else module.current_device

@@ -38,7 +38,8 @@ def is_ordinary(tensor: Tensor, key: str) -> bool:
     """Whether only autograd lies between an operator on `tensor` and the kernel at `key`: no mode, no transform."""
     found = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
     for name in (f"Autograd{key}", f"Autocast{key}", "ADInplaceOrView", "BackendSelect"):
-        found = found.remove(torch._C._dispatch_key_parse(name))
+        with contextlib.suppress(RuntimeError):  # not every device has an autocast
+            found = found.remove(torch._C._dispatch_key_parse(name))
     return bool(found.highestPriorityTypeId() == torch._C._dispatch_key_parse(key))
 
 
@@ -82,16 +83,23 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-def relauncher(compiled: Any, device: int) -> Callable[..., None] | None:
+def assert_options(function: Any, asserts: bool) -> dict[str, bool]:
+    """Asserts need `debug`, which would also check every integer operation for overflow."""
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 2):
+        return {"debug": True, "sanitize_overflow": False} if asserts else {}
+    function.debug = asserts  # older ones ignore the first option, and refuse the second
+    return {}
+
+
+def relauncher(compiled: Any, current_stream: Callable[[int], int], device: int) -> Callable[..., None] | None:
     """A launch that takes plain addresses and skips Triton's checks, which cost more than the launch.
 
     Whoever keeps it must pass arguments of the same types and alignments. None if Triton has no such path.
     """
-    from triton.runtime import driver
-
     try:
         run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-        current_stream = driver.active.get_current_stream
     except AttributeError:
         return None
 
@@ -126,15 +134,15 @@ def loaded(compiled: Any) -> Loaded | None:
 
 
 @contextlib.contextmanager
-def interpreting() -> Iterator[None]:
-    """Run Triton's interpreter from one thread at a time, with its asserts on and its arithmetic quiet."""
+def interpreting(asserts: bool) -> Iterator[None]:
+    """Run Triton's interpreter from one thread at a time, with its arithmetic quiet."""
     import numpy
     from triton.runtime.errors import InterpreterError
     from triton.runtime.interpreter import interpreter_builder as builder
 
     with _interpreter_lock, numpy.errstate(all="ignore"):
         options = builder.options
-        builder.options = replace(options, debug=True, sanitize_overflow=False)
+        builder.options = replace(options, debug=asserts, sanitize_overflow=False)
         try:
             yield
         except InterpreterError as error:

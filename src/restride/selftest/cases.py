@@ -1,0 +1,149 @@
+"""Calls of every operator, and the variants that each is tried in. They ask little of the device's own PyTorch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Limits under which a small call takes the schedules that are meant for large ones.
+AS_IF_LARGE = {
+    "cache_bytes": 8192,
+    "max_owner_entries": 0,
+    "max_counted_entries": 0,
+    "min_line_entries": 0,
+    "min_queue_length": 0,
+    "min_sorted_bytes": 0,
+    "chunk_length": 8,
+}
+
+
+class Variant(NamedTuple):
+    dtype: torch.dtype
+    layout: str = "contiguous"
+    as_if_large: bool = False
+    deterministic: bool = False
+
+    def __str__(self) -> str:
+        flags = ["as if large"] * self.as_if_large + ["deterministic"] * self.deterministic
+        return ", ".join([str(self.dtype).removeprefix("torch."), self.layout, *flags])
+
+
+VARIANTS = (
+    Variant(torch.float32),
+    Variant(torch.bfloat16, "transposed"),
+    Variant(torch.int8, "odd"),
+    Variant(torch.float64),
+    Variant(torch.float32, as_if_large=True),
+    Variant(torch.float16, as_if_large=True, deterministic=True),
+)
+
+
+@dataclass
+class Maker:
+    """Draws on the CPU, so that two makers with one seed give the same tensors on any two devices."""
+
+    variant: Variant
+    device: torch.device
+    rows: int
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    @property
+    def width(self) -> int:
+        return 47 if self.variant.layout == "odd" else 64
+
+    def values(self, *shape: int) -> Tensor:
+        return self._placed(shape, lambda whole: (torch.rand(whole, generator=self.generator) - 0.5) * 250)
+
+    def terms(self, *shape: int) -> Tensor:
+        """Small integers: their sum is exact in any order in fp32, and soon stalls in 16 bits."""
+        return self._placed(shape, lambda whole: torch.randint(-3, 14, whole, generator=self.generator))
+
+    def ids(self, bound: int, *shape: int, least: int = 0) -> Tensor:
+        """Half of them are one id, so that an update that loses a race shows."""
+        drawn = torch.randint(2 * least - bound, bound, shape, generator=self.generator)
+        return drawn.clamp(min=least).to(self.device)
+
+    def distinct(self, bound: int, *shape: int) -> Tensor:
+        """No id comes twice along the last axis, so no write has a rival."""
+        drawn = torch.rand(*shape[:-1], bound, generator=self.generator).argsort()[..., : shape[-1]]
+        return drawn.contiguous().to(self.device)
+
+    def mask(self, *shape: int) -> Tensor:
+        return (torch.rand(shape, generator=self.generator) < 0.4).to(self.device)
+
+    def _placed(self, shape: tuple[int, ...], draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
+        def drawn(*whole: int) -> Tensor:
+            return draw(whole).to(self.variant.dtype).to(self.device)
+
+        if self.variant.layout == "transposed":
+            return drawn(*shape[::-1]).permute(*reversed(range(len(shape))))
+        return drawn(*shape[:-1], shape[-1] + 2)[..., 1:-1] if self.variant.layout == "odd" else drawn(*shape)
+
+
+class Case(NamedTuple):
+    operator: str
+    build: Callable[[Maker], tuple[Any, ...]]
+    keyword: Mapping[str, Any] = {}
+    only_floats: bool = False
+
+
+def _rows(make: Maker, *more: Any) -> tuple[Any, ...]:
+    return make.terms(20, make.width), 0, make.ids(20, make.rows), make.terms(make.rows, make.width), *more
+
+
+def _columns(make: Maker) -> tuple[Any, ...]:
+    return make.terms(16, 40), 1, make.ids(40, make.rows), make.terms(16, make.rows)
+
+
+def _elements(make: Maker, length: int, *more: Any) -> tuple[Any, ...]:
+    lines = make.rows // 16
+    return make.terms(lines, 40), 1, make.ids(40, lines, length), make.terms(lines, length), *more
+
+
+def _table(make: Maker) -> Tensor:
+    return make.values(make.rows, make.width)
+
+
+def _images(make: Maker) -> Tensor:
+    return make.values(make.rows // 32, 8, 6, 10)
+
+
+CASES = (
+    Case("gather", lambda m: (_table(m), 1, m.ids(m.width, m.rows, 40))),
+    Case("gather", lambda m: (_table(m), 0, m.ids(m.rows, 40, m.width))),
+    Case("index_select", lambda m: (_table(m), 0, m.ids(m.rows, 2 * m.rows).cpu().int().to(m.device))),
+    Case("index_select", lambda m: (_table(m), 1, m.ids(m.width, 50))),
+    Case("index", lambda m: (_table(m), [m.ids(m.rows, 70, least=-m.rows)])),
+    Case("index", lambda m: (_images(m), [None, m.ids(8, 9, 1), m.ids(6, 5)])),
+    Case("take", lambda m: (_table(m), m.ids(m.rows * m.width, 300))),
+    Case("masked_select", lambda m: (_table(m), m.mask(m.rows, m.width))),
+    Case("masked_scatter", lambda m: (_table(m), m.mask(m.rows, m.width), m.values(m.rows * m.width))),
+    Case("index_add", _rows),
+    Case("index_add", _columns, {"alpha": 2}),
+    Case("index_reduce", lambda m: _rows(m, "amax"), {"include_self": False}),
+    Case("index_copy", lambda m: (_table(m), 0, m.distinct(m.rows, 50), m.values(50, m.width))),
+    Case("index_fill", lambda m: (_table(m), 0, m.ids(m.rows, 30), 5)),
+    Case("scatter", lambda m: (m.values(9, 90), 1, m.distinct(90, 9, 40), m.values(9, 40))),
+    Case("scatter_add", lambda m: _elements(m, 150)),
+    Case("scatter_add", lambda m: _elements(m, 6)),
+    Case("scatter_reduce", lambda m: _elements(m, 70, "mean"), only_floats=True),
+    Case("index_put", lambda m: (m.terms(9, 7, 8), [m.ids(9, m.rows), m.ids(7, m.rows)], m.terms(m.rows, 8), True)),
+    Case("put", lambda m: (m.terms(9, 20), m.ids(180, m.rows), m.terms(m.rows), True)),
+    Case("embedding_dense_backward", lambda m: (m.terms(m.rows, m.width), m.ids(12, m.rows), 12, 2, False), {}, True),
+    Case("repeat", lambda m: (_table(m), [2, 1])),
+    Case("repeat_interleave", lambda m: (m.ids(9, m.rows),)),
+    Case("cat", lambda m: ([m.values(n, m.width) for n in (m.rows, 3, 17, 1, 40)], 0)),
+    Case("cat", lambda m: ([m.values(30, n % 3 + 1) for n in range(12)], 1)),
+    Case("cat", lambda m: ([m.values(n % 3 + 1, m.width) for n in range(33)], 0)),
+    Case("flip", lambda m: (_table(m), [0, 1])),
+    Case("roll", lambda m: (_table(m), [5, -3], [0, 1])),
+    Case("pixel_shuffle", lambda m: (_images(m), 2)),
+    Case("pixel_unshuffle", lambda m: (_images(m), 2)),
+    Case("channel_shuffle", lambda m: (_images(m), 4)),
+    Case("pad", lambda m: (_images(m), [1, 2, -1, 3], "constant", 3.0)),
+    Case("pad", lambda m: (_images(m), [3, 2, 1, 1], "reflect", 0.0)),
+    Case("pad_backward", lambda m: (m.terms(9, 8, 25), m.terms(9, 4, 20), [3, 2, 2, 2], "reflect"), only_floats=True),
+    Case("clone", lambda m: (_table(m).T,), {"memory_format": torch.contiguous_format}),
+)

@@ -1,0 +1,142 @@
+"""Trying the cases on a device, against PyTorch on the CPU."""
+
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import restride
+from restride.backends import detect
+from restride.backends.profile import Backend
+from restride.bench.measure import determinism, logged, served_schedules
+from restride.dispatch.invoke import attempt, by_pytorch
+from restride.errors import CompileFailed, Unsupported
+from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant
+
+CPU = torch.device("cpu")
+ROWS, INTERPRETED_ROWS = 4160, 96  # on a device, enough for programs to race
+READY, NOTICED = "the good index passed", "the bad index raised"
+
+
+@dataclass
+class Verdict:
+    passed: int = 0
+    schedules: set[str] = field(default_factory=set)
+    refusals: list[str] = field(default_factory=list)  # which are no fault: the drop-in hands such calls back
+    failures: list[str] = field(default_factory=list)
+
+
+def trials(backend: Backend, device: torch.device) -> dict[str, Callable[[], Verdict]]:
+    """One for each operator, and two for what they share."""
+    operators = {case.operator: partial(_operator, case.operator, backend, device) for case in CASES}
+    shared = {"copy_": _copy, "drop-in": _drop_in}
+    overridden = {name: partial(_overridden, program, device) for name, program in shared.items()}
+    return {**operators, **overridden, "bad index": _bad_index}
+
+
+def _operator(name: str, backend: Backend, device: torch.device) -> Verdict:
+    verdict, rows = Verdict(), INTERPRETED_ROWS if backend.is_interpreted else ROWS
+    limits: Any = AS_IF_LARGE
+    large = replace(backend, **limits)
+    for variant in VARIANTS:
+        for number, case in enumerate((case for case in CASES if case.operator == name), 1):
+            if case.only_floats and not variant.dtype.is_floating_point:
+                continue
+            want = _expected(case, Maker(variant, CPU, rows))
+            with detect.choosing(large if variant.as_if_large else None), determinism(variant.deterministic, False):
+                _judge(verdict, f"case {number}, {variant}", partial(_got, case, Maker(variant, device, rows)), want)
+    return verdict
+
+
+def _got(case: Case, make: Maker) -> Tensor:
+    return attempt(case.operator, *case.build(make), **case.keyword)
+
+
+def _expected(case: Case, make: Maker) -> Tensor:
+    """Floats go through float64, which changes no move, and rounds a sum once."""
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(widened, value))
+        return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that an operator is in beta
+        exact = by_pytorch(case.operator, widened(list(case.build(make))), dict(case.keyword))
+    return exact.to(make.variant.dtype) if exact.is_floating_point() else exact
+
+
+def _judge(verdict: Verdict, what: str, run: Callable[[], Tensor], want: Tensor) -> None:
+    try:
+        with logged() as lines:
+            got = run().cpu()
+    except Exception as error:  # whatever a new chip raises is a finding
+        if isinstance(error, Unsupported) and not isinstance(error, CompileFailed):
+            verdict.refusals.append(str(error))
+        else:
+            verdict.failures.append(f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+        return
+    if not (schedules := served_schedules(lines)):
+        verdict.failures.append(f"{what}: no kernel of restride's ran")
+    elif (got.shape, got.dtype) != (want.shape, want.dtype):
+        verdict.failures.append(f"{what}: {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}")
+    elif wrong := int((got != want).count_nonzero()):
+        verdict.failures.append(f"{what}: {wrong:,} of {want.numel():,} elements are wrong ({schedules[-1]})")
+    else:
+        verdict.passed += 1
+        verdict.schedules.update(step for schedule in schedules for step in schedule.split("+"))
+
+
+def _overridden(program: Callable[[Maker], Tensor], device: torch.device) -> Verdict:
+    if not hasattr(torch.library, "get_kernel"):
+        return Verdict(refusals=["the drop-in needs torch 2.9"])
+
+    def run() -> Tensor:
+        with restride.use(include=["default", "copy_"], min_bytes=0):
+            return program(Maker(variant, device, INTERPRETED_ROWS))
+
+    verdict, variant = Verdict(), Variant(torch.float32)
+    _judge(verdict, str(variant), run, program(Maker(variant, CPU, INTERPRETED_ROWS)))
+    return verdict
+
+
+def _copy(make: Maker) -> Tensor:
+    return make.values(40, 50).copy_(make.values(50, 40).T)
+
+
+def _drop_in(make: Maker) -> Tensor:
+    """Forward and backward. Twice, since the second time takes another way through the dispatcher."""
+    table, index, grad = make.terms(20, 64).requires_grad_(), make.ids(20, make.rows), make.terms(make.rows, 64)
+    steps = [table.index_select(0, index) for _ in range(2)]
+    return torch.cat([steps[1].detach(), *(torch.autograd.grad(rows, table, grad)[0] for rows in steps)])
+
+
+def _bad_index() -> Verdict:
+    """In a process of its own, since a failed assert takes the device with it."""
+    done = subprocess.run([sys.executable, "-m", __name__], capture_output=True, text=True)
+    if READY not in done.stdout:
+        return Verdict(failures=[f"a good index failed: {(done.stderr.strip().splitlines() or ['no output'])[-1]}"])
+    if done.returncode == 0 and NOTICED not in done.stdout:
+        return Verdict(failures=["it went unnoticed; the profile should say device_asserts=False"])
+    return Verdict(passed=1)
+
+
+def _try_a_bad_index() -> None:
+    device = detect.current_device()
+    table, good, bad = (tensor.to(device) for tensor in (torch.ones(4, 8), torch.tensor([3]), torch.tensor([4])))
+    attempt("index_select", table, 0, good).cpu()
+    print(READY, flush=True)
+    try:
+        attempt("index_select", table, 0, bad).cpu()
+    except RuntimeError:
+        print(NOTICED, flush=True)
+
+
+if __name__ == "__main__":
+    _try_a_bad_index()
