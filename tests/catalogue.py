@@ -229,6 +229,9 @@ CATALOGUE = {
     "pieces_written": Entry("pieces", "scatter", elements(2, 90, 150), PIECES, True),
     "pieces_of_one_line": Entry("pieces", "index_add", lambda r, i: (r(40), 0, i(40, 150), r(150)), PIECES, True),
     "segments_by_column": Entry(SEGMENTS, "index_add", columns(6, 100, 50), SORTED),
+    "segments_by_column_in_chunks": Entry(
+        "keys+count+edges+chunks+segments", "index_add", columns(8, 4, 140), {**SORTED, "chunk_length": 8}
+    ),
     "scanned_amin": Entry(SCANNED, "index_reduce", columns(16, 20, 30, F32, "amin"), SORTED, keyword=ALONE),
     "scanned_last_write": Entry(SCANNED, "index_copy", columns(16, 20, 30, BF16), SORTED, deterministic=True),
     "scanned": Entry(SCANNED, "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),

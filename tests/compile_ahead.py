@@ -64,14 +64,13 @@ def main(options):
     if options.variant == "wide":
         plan.INT32_LIMIT, base = 0, replace(base, max_programs=1)
     found, built = {}, set()
-    for name, entry in (FULL_SIZE | CATALOGUE).items():
+    for number, (name, entry) in enumerate((FULL_SIZE | CATALOGUE).items()):
+        kinds = BROADCASTS if options.everything else BROADCASTS[number % 4 :: 4]
         backend, arguments = replace(base, **entry.limits), entry.arguments(device="meta")
         if not backend.float64 and "float64" in str(getattr(arguments[0], "dtype", "")):
             continue
         calls = (
-            [broadcast(entry, arguments, *kind) for kind in BROADCASTS]
-            if options.variant == "broadcast"
-            else [arguments]
+            [broadcast(entry, arguments, *kind) for kind in kinds] if options.variant == "broadcast" else [arguments]
         )
         own = found[name] = {"built": [], "instructions": [], "shared_bytes": 0, "whole": True}
         for launch in (
@@ -84,6 +83,8 @@ def main(options):
                 kernel = build(launch, backend, whole)
             if whole:
                 built.add(launch.schedule)
+                # That would hold offsets in 32 bits, and a remembered kernel may get a larger tensor.
+                assert "pointer_range" not in kernel.asm["ttir"]
                 own["built"].append(launch.schedule)
                 text = kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"]
                 own["instructions"] = sorted({*own["instructions"], *INSTRUCTIONS.findall(text)})

@@ -1,7 +1,7 @@
 """The suite runs on a GPU if there is one, and otherwise on the same kernels under Triton's interpreter.
 
-Tests marked `profiles` also run under each other vendor's profile. Those and the ones marked `sampled` are many, so
-without `--full` a fixed share of them runs.
+Tests marked `profiles` also run under each other vendor's profile; without `--full`, a fixed share of those cases does.
+The interpreter then also leaves out those marked `slow`, and most of those marked `sampled`.
 """
 
 import os
@@ -13,7 +13,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-if os.environ.get("TRITON_INTERPRET") == "1":
+if INTERPRETED := os.environ.get("TRITON_INTERPRET") == "1":
     import quick_interpreter
 
     quick_interpreter.install()
@@ -43,16 +43,18 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
-        share = item.get_closest_marker("sampled")
+        share, slow = (INTERPRETED and item.get_closest_marker(name) for name in ("sampled", "slow"))
         one_in = (share.args[0] if share else 1) * (ONE_IN if item.get_closest_marker("forced") else 1)
-        return zlib.crc32(item.name.encode()) % one_in and not config.getoption("full")
+        return slow or zlib.crc32(item.name.encode()) % one_in
 
+    if config.getoption("full"):
+        return
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
+    if item.get_closest_marker("gpu") and INTERPRETED:
         pytest.skip("needs a GPU")
 
 

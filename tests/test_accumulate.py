@@ -84,7 +84,9 @@ def test_each_alpha_gets_its_own_plan():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("count", [256, 257, 1000, 2048, 2049, 3000, 8192, 8200])
+@pytest.mark.parametrize(
+    "count", [256, 257, 1000, 2049, *(pytest.param(n, marks=pytest.mark.slow) for n in (2048, 3000, 8192, 8200))]
+)
 def test_low_precision_ones_do_not_stall_at_any_size(count, dtype):
     zeros, ones, index = rand(2, 128, dtype=dtype).zero_(), rand(count, 128, dtype=dtype).fill_(1), ids(1, count)
     want = torch.tensor([[count], [0]], dtype=dtype, device=DEVICE).repeat(1, 128)

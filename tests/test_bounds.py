@@ -17,6 +17,7 @@ def tensor(*values):
     return torch.tensor(values, device=DEVICE)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("min_bytes", [0, 2**40])
 @pytest.mark.parametrize("name", INDEXED)
 def test_every_schedule_raises_before_it_writes_and_the_device_lives(name, min_bytes):

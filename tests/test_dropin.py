@@ -113,7 +113,8 @@ def test_by_default_small_calls_go_to_pytorch_only_on_a_gpu():
 def test_by_default_many_small_inputs_go_to_pytorch():
     with profile(min_bytes=0, min_bytes_per_input=64), restride.use(), logged() as lines:
         torch.cat([rand(16)] * 3), torch.cat([rand(15)] * 3)
-    assert lines == ["cat: strided", "cat: pytorch (below min_bytes)"]
+        torch.stack([rand(8)] * 3, 1), torch.stack([rand(7)] * 3, 1)  # narrow ones count double
+    assert lines == ["cat: strided", "cat: pytorch (below min_bytes)"] * 2
 
 
 def test_lazy_conjugates_and_negations_are_honoured():
@@ -167,7 +168,7 @@ assert [(w.filename, "TRITON_INTERPRET=1" in str(w.message)) for w in caught] ==
 restride.repeat(torch.ones(2), 2)
 """
     done = python("-c", script, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
-    assert "found no supported accelerator" in done.stderr.splitlines()[-1], done.stderr
+    assert "found no accelerator" in done.stderr.splitlines()[-1], done.stderr
 
 
 @pytest.mark.gpu

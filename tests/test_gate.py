@@ -117,6 +117,7 @@ def is_replayed(entry):
     return not special and entry.operator != "copy_"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if is_replayed(entry)])
 def test_the_second_call_is_launched_by_the_gate_and_gives_the_same(name):
     entry = CATALOGUE[name]
@@ -132,7 +133,7 @@ def test_the_second_call_is_launched_by_the_gate_and_gives_the_same(name):
     assert calls[entry.operator].schedules == {entry.schedule: 2}
     assert (got is second[0]) == entry.in_place
     assert got.stride() == want.stride()
-    if DEVICE == "cpu" or not any(step in entry.schedule for step in ("atomics", "writes", "pieces")):
+    if DEVICE == "cpu" or not any(step in entry.schedule for step in ("atomic", "writes", "pieces")):
         assert_same(got, want)
     elif entry.operator not in ("scatter", "index_copy", "put", "index_put"):
         torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-4)

@@ -30,7 +30,10 @@ def test_each_input_in_another_layout():
 
 
 @pytest.mark.own_profile
-@pytest.mark.parametrize(("count", "most_steps"), [(1, 1), (8, 1), (9, 2), (32, 4), (33, 1), (10_000, 1)])
+@pytest.mark.parametrize(
+    ("count", "most_steps"),
+    [(1, 1), (8, 1), (9, 2), (32, 4), (33, 1), (300, 1), pytest.param(10_000, 1, marks=pytest.mark.slow)],
+)
 def test_few_launches_for_any_number_of_inputs(count, most_steps):
     rows = list(rand(count, 5))
     assert 1 <= restride.explain(torch.vstack, rows).count("\nstep ") <= most_steps
@@ -126,6 +129,7 @@ def test_a_graph_of_many_inputs_replays():
     assert_same(joined, torch.vstack(inputs))
 
 
+@pytest.mark.own_profile
 @pytest.mark.parametrize("count", [2, 4, 5, 8, 9, 70])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.complex128])
 def test_interleaving_takes_one_launch_that_writes_whole_lines(dtype, count):

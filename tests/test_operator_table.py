@@ -112,6 +112,7 @@ SWEEPS = {
     "clone": [lambda x, n=n: x.expand(n, *x.shape).contiguous() for n in (1, 2)],
     "copy_": [lambda x, n=n: x.new_empty(n, *x.shape).copy_(x) for n in (1, 2)],
 }
+OF_OTHER_BACK_ENDS = ("whole_rows", "tiles", "atomic_tiles", "fat")
 STEPS = {"tally": "masked", "totals": "masked"}
 
 
@@ -139,7 +140,7 @@ def test_the_schedules(name):
                 found |= set(
                     "+".join(re.findall(rf"^{name}: ([\w+]+)$", restride.explain(function, x), re.M)).split("+")
                 )
-    found = {STEPS.get(step, step) for step in found} - {""}
+    found = {STEPS.get(step, step) for step in found} - {"", *OF_OTHER_BACK_ENDS}
     if "updates" in listed:
         of_updates = quoted(
             (DOCS / "architecture.md").read_text().partition("All updates share")[2].partition("## ")[0]

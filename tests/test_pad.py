@@ -162,6 +162,7 @@ def test_circular_padding_keeps_all_that_a_composite_has(name):
     assert ("pad: strided" in lines) or name not in ("inference mode", "batched gradients", "hessian")
 
 
+@pytest.mark.own_profile
 def test_explain_sees_circular_padding():
     assert restride.explain(lambda x: wrapped(x).sum().backward(), rand(1, 3, 4).requires_grad_()).startswith(
         "pad: strided"

@@ -98,7 +98,7 @@ def test_no_plan_asks_for_more_than_its_profile_has(name):
 def test_amd_keeps_its_threads_to_a_program_in_warps_of_either_size():
     cdna = shipped("amd")
     assert (cdna.warp_size, cdna.max_warps, cdna.transposing) == (64, 16, Tile(4, 8))
-    assert cdna.with_warp_size(32).tiles == shipped("nvidia").tiles
+    assert cdna.with_warp_size(32).tiles == Backend(name="defaults").tiles
 
 
 @pytest.mark.parametrize("name", ["mthreads", "kunlunxin", "generic"])

@@ -185,6 +185,7 @@ def outcome(function, args):
         return error
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 @pytest.mark.parametrize("size", [Draw, Large])

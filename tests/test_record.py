@@ -49,6 +49,7 @@ def test_it_turns_nothing_on_and_when_closed_is_not_consulted(monkeypatch):
     assert not calls
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_verify_passes_every_schedule_and_fails_a_planted_fault(name, monkeypatch):
     entry, run = CATALOGUE[name], Call.run

@@ -27,6 +27,7 @@ def test_with_64_bit_counts_on_a_grid_of_two(name, monkeypatch):
     check(CATALOGUE[name], max_programs=2)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
     monkeypatch.setattr(plan.Launch, "wide_offsets", True)
@@ -57,6 +58,7 @@ def spoiled(entry, kind):
     return arguments
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.skipif(DEVICE != "cpu", reason="a failed device assert ends the process's GPU context")
 @pytest.mark.parametrize("kind", ["bound", "negative", "huge"])
 @pytest.mark.parametrize("name", INDEXED)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from restride.backends.profile import ATOMIC_TYPES, KIB, MIB, Backend, Driver, device_name, triton_stream
+from restride.backends.profile import ATOMIC_TYPES, KIB, MIB, Backend, Driver, Tile, device_name, triton_stream
 
 BRANDS = re.compile("nvidia|tesla|quadro|geforce|titan|grid", re.IGNORECASE)
 
@@ -43,4 +43,5 @@ PROFILE = Backend(
     gather_bytes=64 * KIB,
     pointer_tables=True,
     device_asserts=True,
+    gathers=Tile(warps=32, depth=4),  # a large tile finds more of a long axis in its own L1
 )

@@ -128,7 +128,7 @@ class Backend:
 
     # Calls that the drop-in leaves to PyTorch, which spends less host time on them.
     min_bytes: int = 32 * MIB  # moves in about the time that the host spends on a served call
-    min_bytes_per_input: int = 4 * MIB
+    min_bytes_per_input: int = 8 * MIB
 
     # Kernels of the back end's own.
     schedules: Mapping[str, Callable[[Work], Kernel | None]] = field(default_factory=dict)  # asked first, in order

@@ -28,7 +28,8 @@ SIZES = {
     "min_bytes": [MIB << doublings for doublings in range(9)],
     "min_bytes_per_input": [64 * KIB << doublings for doublings in range(9)],
 }
-SHAPES, TURNS = 8, 3
+SHAPES, TURNS = 4, 5
+USES = 4  # of each shape, as by a few layers of a model whose every step has new ones
 NEVER = 2**62
 
 
@@ -78,7 +79,7 @@ def best_tile(backend: Backend, name: str) -> Finding:
 
 
 def least_size(backend: Backend, name: str) -> Finding:
-    """The size from which serving is quicker on the whole, even if no shape ever comes twice."""
+    """The size from which serving is quicker on the whole, even if shapes keep changing."""
     least = 2 * SIZES[name][-1]
     for size in reversed(SIZES[name]):
         rows = size // probes.ROW_BYTES
@@ -118,7 +119,7 @@ def _wall(call: Callable[..., Tensor], shapes: Sequence[tuple[Tensor, ...]], bac
             gate.forget()
             wait()
             start = time.perf_counter()
-            for args in shapes:
+            for args in [*shapes] * USES:
                 call(*args)
             wait()
             times.append(time.perf_counter() - start)

@@ -12,6 +12,8 @@ from restride.ops.layouts import channels_last_order, looks_channels_last
 from restride.ops.operand import Lowering, Operand, parts, require, result_of, wrap_axis
 from restride.ops.scalars import CONVERTIBLE
 
+NARROW_BYTES = 32
+
 
 def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowering:
     require(all(piece.rank for piece in inputs), "an input is 0-d")
@@ -46,7 +48,11 @@ def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowerin
 
 
 def cat_bytes(inputs: Sequence[Tensor], dim: int = 0) -> int:
-    return sum(map(Tensor.numel, inputs)) * inputs[0].element_size() if inputs else 0
+    """Inputs that share the result's sectors count double: PyTorch then writes each sector once for each of them."""
+    if not inputs:
+        return 0
+    size = inputs[0].element_size()
+    return sum(map(Tensor.numel, inputs)) * size * (2 if inputs[0].shape[dim:].numel() * size < NARROW_BYTES else 1)
 
 
 def _result_type(dtypes: set[torch.dtype], out: Operand | None) -> torch.dtype:
