@@ -115,6 +115,13 @@ def test_without_float64_it_is_moved_and_its_sums_go_back(name):
     assert calls["index"].served == 1 and torch.equal(base, before)
 
 
+def test_without_float64_a_circular_pad_keeps_its_gradient():
+    source = rand(1, 2, 5, dtype=torch.float64).requires_grad_()
+    with restride.use(min_bytes=0, backend="generic"), restride.record() as calls:
+        torch.nn.functional.pad(source, (1, 2), "circular").sum().backward()
+    assert calls["pad"].served and source.grad[0, 0].tolist() == [2, 2, 1, 1, 2]
+
+
 def test_a_tile_past_the_limit_goes_back_with_the_reason():
     with profile(max_tile=64), restride.use(min_bytes=0), logged() as lines:
         assert rand(40, 40).repeat(2, 1).shape == (80, 40)

@@ -4,9 +4,7 @@ import importlib.util
 import shutil
 import sys
 
-import torch
-
-from restride.backends.nvidia import has_cuda_device, is_genuine
+from restride.backends.nvidia import has_cuda_device, is_imitation
 from restride.backends.profile import Backend
 
 CLUSTERS, CORES = 12, 64
@@ -20,7 +18,7 @@ PROFILE = Backend(
     name="kunlunxin",
     is_present=lambda: (is_own_torch() or shutil.which("xpu-smi") is not None) and has_cuda_device(),
     # Intel has a tool of the same name.
-    fit=lambda backend, device: backend if is_own_torch() or not (is_genuine(device) or torch.version.hip) else None,
+    fit=lambda backend, device: backend if is_own_torch() or is_imitation(device) else None,
     max_warps=16,
     max_programs=CLUSTERS,  # its grid may be longer, but a cluster runs one program at a time
     busy_programs=CLUSTERS,

@@ -4,7 +4,7 @@ import shutil
 
 import torch
 
-from restride.backends.nvidia import has_cuda_device, is_genuine
+from restride.backends.nvidia import has_cuda_device, is_imitation
 from restride.backends.profile import ATOMIC_TYPES, Backend, Tile, on_chip
 
 
@@ -15,10 +15,7 @@ def is_own_torch() -> bool:
 PROFILE = Backend(
     name="metax",
     is_present=lambda: (is_own_torch() or shutil.which("mx-smi") is not None) and has_cuda_device(),
-    # The tool may also lie on a machine with another vendor's card.
-    fit=lambda backend, device: (
-        on_chip(backend, device) if is_own_torch() or not (is_genuine(device) or torch.version.hip) else None
-    ),
+    fit=lambda backend, device: on_chip(backend, device) if is_own_torch() or is_imitation(device) else None,
     max_warps=16,  # eight of 64
     max_programs=65_536,
     atomic_types=ATOMIC_TYPES,

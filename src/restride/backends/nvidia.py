@@ -20,6 +20,11 @@ def is_genuine(device: torch.device) -> bool:
     return bool(BRANDS.search(device_name(device)))
 
 
+def is_imitation(device: torch.device) -> bool:
+    """For a vendor that was guessed from a tool, which may also lie on a machine with another's card."""
+    return not (is_genuine(device) or torch.version.hip)
+
+
 def fit(backend: Backend, device: torch.device) -> Backend | None:
     if not is_genuine(device):
         return None

@@ -79,7 +79,7 @@ class Backend:
     pointer_tables: bool = False  # a kernel may follow addresses that it loads from memory
     device_asserts: bool = False  # without them the host checks each index, and waits to do so
 
-    # Tile rules, for warps of 32. The defaults are those with which docs/performance.md was measured.
+    # Tile rules, for warps of 32. docs/backends.md says where the defaults come from.
     vectors: Tile = Tile(warps=4, depth=2)  # flat walks in 16-byte accesses
     scalars: Tile = Tile(warps=4, depth=8)  # flat walks an element at a time
     gathers: Tile = Tile(warps=8, depth=4)  # the same, where each has an id of its own

@@ -73,7 +73,7 @@ def load(backend: Backend, device: str) -> Rules:
             raise BadSetting(f"{place}: {name} is set a second time")
         entries[name] = place, value
     for name in HEADER[:3]:
-        if name not in entries:
+        if not entries.get(name, ("", ""))[1]:
             raise BadSetting(f"{path}, line 1: the line `{name} = ...` is missing; `restride tune --force` writes it")
     place, version = entries["format_version"]
     if version != str(FORMAT_VERSION):

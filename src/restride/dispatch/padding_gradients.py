@@ -1,5 +1,6 @@
 """The derivatives of padding. Folding the borders back is its transpose, so each is the other's gradient."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import cast
 
@@ -9,6 +10,7 @@ from torch import Tensor
 import restride.dispatch.invoke as calls
 from restride.backends import detect
 from restride.dispatch.gradients import Gradients, Input, Rule, zeros
+from restride.errors import Unsupported
 from restride.runtime import private
 
 
@@ -21,11 +23,12 @@ def _pad(grad: Tensor, source: Input, amounts: Sequence[int], mode: str, value: 
     shape = list(grad.shape)
     for axis, (before, after) in enumerate(zip(grown[::2], grown[1::2], strict=True), 1):
         shape[-axis] -= before + after
-    # The drop-in has this gradient too, and there it may come batched or under a mode, where no kernel can run.
-    backend = detect.current()
+    # The drop-in has this gradient too, and there it may come batched, under a mode, or in a type with no kernel.
+    backend, folded = detect.current(), None
     if private.is_tracing() or (backend and private.is_ordinary(grad, backend.dispatch_key)):
-        folded = calls.invoke("pad_backward", grad, zeros(grad, shape), grown, mode)
-    else:
+        with contextlib.suppress(Unsupported):
+            folded = calls.invoke("pad_backward", grad, zeros(grad, shape), grown, mode)
+    if folded is None:
         folded = _wrapped_by_pytorch(grad, shape, grown[::2])
     return (torch.nn.functional.pad(folded, cropped) if any(cropped) else folded,)
 
