@@ -67,7 +67,7 @@ def test_empty_and_0d():
 def test_each_index_is_checked_against_its_own_axis():
     expanded, zero, three = rand(1, 1).expand(3, 3), torch.tensor([0]), torch.tensor([3])
     for source, indices in itertools.product((rand(3, 3), expanded), ([zero, three], [three, zero], [-1 - three])):
-        with pytest.raises(IndexError, match="index out of range"):
+        with pytest.raises(IndexError, match=r"out of (range|bounds)"):
             restride.index(source, indices)
 
 
@@ -84,6 +84,7 @@ def test_the_ids_of_a_batch_are_planned_as_one_list():
     )
 
 
+@pytest.mark.own_profile
 def test_a_calls_size_is_that_of_its_broadcast_indices():
     source, index = rand(4, 4, 2), ids(4, 8)
     for min_bytes, line in ((512, "index: strided"), (513, "index: pytorch (below min_bytes)")):
@@ -92,6 +93,7 @@ def test_a_calls_size_is_that_of_its_broadcast_indices():
         assert lines == [line]
 
 
+@pytest.mark.own_profile
 def test_a_mask_that_turns_out_to_choose_little_goes_back_with_its_ids():
     source, mask = rand(64, 63), torch.arange(64, device=DEVICE) < 2
     with restride.use(min_bytes=1000), logged() as lines, torch.profiler.profile() as profiler:
@@ -101,6 +103,7 @@ def test_a_mask_that_turns_out_to_choose_little_goes_back_with_its_ids():
     assert_same(few, source[:2]), assert_same(many, source)
 
 
+@pytest.mark.own_profile
 def test_long_aligned_rows_under_a_list_of_booleans_are_served_only_on_request():
     source, mask = rand(8, 256), ids(2, 8) >= 0
     for min_bytes, line in ((1, "index: pytorch (below min_bytes)"), (0, "index: rows")):

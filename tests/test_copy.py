@@ -77,6 +77,7 @@ def test_copy_can_be_added_to_the_default():
     assert {line.partition(":")[0] for line in lines} - {"clone", "cat"} == {"flip", "copy_"}
 
 
+@pytest.mark.own_profile
 def test_copy_is_served_only_when_named():
     target, source = rand(5, 6), rand(6, 5).T
     for options, want in (({}, []), ({"exclude": "cat"}, []), ({"include": "copy_"}, ["copy_: strided"])):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from harness import DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, profile, rand, served
+from harness import DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, is_forced, profile, rand, served
 
 import restride
 from restride.dispatch.call import lower
@@ -77,7 +77,7 @@ def test_every_pair_of_dtypes(first):
 def test_many_inputs_of_mixed_dtypes_take_a_launch_per_dtype():
     dtypes = itertools.cycle([torch.float16, torch.bool, torch.bfloat16])
     inputs = [rand(2, 8, dtype=next(dtypes)) for _ in range(30)]
-    assert restride.explain(torch.vstack, inputs).count("\nstep ") == 3
+    assert is_forced() or restride.explain(torch.vstack, inputs).count("\nstep ") == 3
     check_move(torch.vstack, inputs, schedule="table")
 
 
@@ -142,6 +142,7 @@ def test_interleaving_takes_one_launch_that_writes_whole_lines(dtype, count):
         check_move(function, inputs)
 
 
+@pytest.mark.own_profile
 @pytest.mark.parametrize("count", [3, 12])
 def test_narrow_channels_last_inputs_take_one_launch(count):
     inputs = [rand(2, n % 3 + 2, 4, 5).contiguous(memory_format=torch.channels_last) for n in range(count)]

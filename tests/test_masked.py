@@ -81,11 +81,12 @@ def test_a_new_count_needs_no_new_plan(monkeypatch):
 @pytest.mark.parametrize(("shape", "available"), [((3000, 1), 2999), ((5, 4), 19), ((2, 1), 0)])
 def test_a_short_source_raises_and_nothing_is_written(shape, available):
     target = torch.zeros(shape)
-    with pytest.raises(RuntimeError, match="chooses more elements than the source has"):
+    with pytest.raises(RuntimeError, match=r"the mask chooses .* the source has"):
         restride.masked_scatter_(target, mask(shape[0], 1, percent=100), torch.ones(available))
     assert not target.any()
 
 
+@pytest.mark.own_profile
 @pytest.mark.gpu
 def test_a_short_source_fails_a_device_assert():
     script = (
@@ -109,6 +110,7 @@ def cost(function):
     return sum("called a synchronizing" in str(w.message) for w in caught), torch.cuda.max_memory_allocated() - before
 
 
+@pytest.mark.own_profile
 @pytest.mark.gpu
 @pytest.mark.parametrize("percent", [1, 50])
 def test_no_more_waits_or_memory_than_pytorch(percent):

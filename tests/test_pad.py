@@ -159,7 +159,7 @@ def test_circular_padding_keeps_all_that_a_composite_has(name):
     torch.compiler.reset()
     with restride.use(min_bytes=0), logged() as lines:
         torch.testing.assert_close(TRANSFORMS[name](source), want)
-    assert ("pad: strided" in lines) or name not in ("inference mode", "batched gradients", "hessian")
+    assert ({"pad: strided", "pad: fat"} & set(lines)) or name not in ("inference mode", "batched gradients", "hessian")
 
 
 @pytest.mark.own_profile

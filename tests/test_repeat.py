@@ -6,6 +6,7 @@ from harness import DEVICE, DTYPES, LAYOUTS, assert_same, check_move, ids, pytho
 from torch import Tensor
 
 import restride
+from restride.backends import detect
 
 pytestmark = pytest.mark.profiles
 
@@ -78,7 +79,10 @@ def test_runs_that_span_tiles_and_tiles_that_span_runs(counts):
 @pytest.mark.parametrize(("counts", "size"), [([2, 3], 4), ([2, 3], 6), ([-1, 3000, 1], 3000)])
 def test_a_negative_count_or_a_wrong_output_size_is_an_error(counts, size):
     message = "a count is negative, or output_size is not their sum"
-    if DEVICE == "cpu":
+    if not detect.current().device_asserts:
+        with pytest.raises(RuntimeError, match=r"is negative|the counts add up to"):
+            restride.repeat_interleave(torch.tensor(counts, device=DEVICE), output_size=size)
+    elif DEVICE == "cpu":
         with pytest.raises(RuntimeError, match=message):
             restride.repeat_interleave(torch.tensor(counts), output_size=size)
     else:

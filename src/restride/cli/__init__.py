@@ -20,7 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_arguments(commands.add_parser("bench", help="time the benchmark's workloads on a GPU"))
     selftest.add_arguments(commands.add_parser("selftest", help="check every operator on this device"))
     tune.add_arguments(commands.add_parser("tune", help="find and save this GPU's tile rules and thresholds"))
-    commands.add_parser("info", help="show versions, device, back end, tuning, operators and cache").set_defaults(run=info.show)
+    commands.add_parser("info", help="show versions, device, back end, tuning, operators and cache").set_defaults(
+        run=info.show
+    )
     cache = commands.add_parser("cache", help="manage the generated kernels on disk")
     actions = cache.add_subparsers(title="actions", required=True, metavar="ACTION")
     actions.add_parser("clear", help="delete them").set_defaults(run=info.clear_cache)
