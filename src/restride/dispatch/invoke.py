@@ -77,17 +77,13 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
 
 
 def runner(call: Call) -> Callable[[], Tensor]:
-    """What runs the call. The operators that a check or a back end's replacement calls are PyTorch's own."""
+    """What runs the call. Any check comes at once, since a record may give the same index to PyTorch first."""
     if call.is_only_launches:
         return call.run
-
-    def run() -> Tensor:
+    if call.needs_check:
         with record.aside():
-            if call.needs_check:
-                bounds.check(call.operator, call.args, call.out)
-            return call.run()
-
-    return run
+            bounds.check(call.operator, call.args, call.out)
+    return record.aside()(call.run)  # the operators that a back end's replacement calls are PyTorch's own
 
 
 def repeating(name: str, keyword: Collection[str]) -> Callable[..., Tensor]:

@@ -93,7 +93,8 @@ def _override(operator: Operator, place: Place, rules: Routing, alone: bool) -> 
     def repeated(*args: Any, **kwargs: Any) -> Callable[[], Tensor]:
         """Where the gate repeats a call, only its launches are left."""
         call = prepared(args, kwargs)
-        return runner(call) if _is_as_given(call, args, kwargs) else lambda: runner(prepared(args, kwargs))()
+        replayed = call.is_only_launches and _is_as_given(call, args, kwargs)
+        return call.run if replayed else lambda: runner(prepared(args, kwargs))()
 
     def serve(call: Call, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if record.OPEN:
