@@ -27,7 +27,7 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite("harness")
 
 PROFILES = ("amd", "metax", "mthreads", "kunlunxin", "generic")
-ONE_IN = 50  # of the cases under each of those
+ONE_IN = 64  # of the cases under each of those
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,8 @@ from triton.runtime import interpreter
 
 patch_language, numpy_type = interpreter._patch_lang, interpreter._get_np_dtype
 launch = interpreter.GridExecutor.__call__
-patched, numpy_types = set(), {}
+make_block_type = tl.block_type.__init__
+patched, numpy_types, block_types = set(), {}, {}
 
 
 def launch_afresh(self, *args, **kwargs):
@@ -24,6 +25,14 @@ def patch_once(function):
 def remembered_type(dtype):
     name = dtype.scalar.name
     return numpy_types[name] if name in numpy_types else numpy_types.setdefault(name, numpy_type(dtype))
+
+
+def remembered_block_type(self, element_ty, shape):
+    key = element_ty.name, *map(int, shape)
+    if key not in block_types:
+        make_block_type(self, element_ty, shape)
+        block_types[key] = dict(vars(self))
+    vars(self).update(block_types[key])
 
 
 def combined(operation, inputs, left, right):
@@ -57,6 +66,7 @@ def scan_by_doubling(self, inputs):
 
 
 def install():
+    tl.block_type.__init__ = remembered_block_type
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter._patch_lang, interpreter._get_np_dtype = patch_once, remembered_type
     interpreter.ReduceOps.generic_reduce, interpreter.ScanOps.generic_scan = reduce_by_halves, scan_by_doubling

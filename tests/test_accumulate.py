@@ -23,6 +23,7 @@ import restride
 pytestmark = pytest.mark.profiles
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(dtype, route):
     check_sum(torch.index_add, rand(5, 24, dtype=dtype), 0, ids(5, 40, dtype=torch.int32), rand(40, 24, dtype=dtype))

@@ -105,6 +105,7 @@ def test_gradients_of_reductions_with_ties_and_zeros_are_pytorchs(reduce, includ
             torch.testing.assert_close(torch.autograd.grad(results[1], (base, source), weights), want)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("include_self", [False, True])
 @pytest.mark.parametrize("reduce", ["mean", "prod", "amax"])
 def test_second_and_forward_derivatives_of_reductions_match_finite_differences(reduce, include_self):

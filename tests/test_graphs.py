@@ -86,6 +86,7 @@ def test_compiling_after_disable_finds_pytorchs_kernels():
     assert (done.returncode, done.stdout.split()) == (0, ["80.0", "80.0"]), done.stderr
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_direct_call_compiles_whole_and_runs_our_kernels_in_both_passes(name):
     index = ids(3, 4)

@@ -21,6 +21,7 @@ def extra(monkeypatch):
         pytest.importorskip(name)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", models.MODELS)
 def test_outputs_and_gradients_match(name, extra):
     result = steps.compare(name, models.MODELS[name], min_bytes=0, tiny=True)

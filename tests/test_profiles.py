@@ -140,6 +140,14 @@ def test_without_asserts_the_host_checks_every_call(call):
     assert torch.equal(base, before)
 
 
+def test_the_host_checks_before_a_record_gives_the_index_to_pytorch(monkeypatch):
+    monkeypatch.setattr("restride.watch.record.Expectation", lambda *_: pytest.fail("PyTorch got the bad index"))
+    with restride.use(min_bytes=0, backend="generic"), restride.record(verify=True):
+        for select in (torch.index_select, restride.index_select):
+            with pytest.raises(IndexError, match="index 4 at position"):
+                select(rand(4, 8), 0, torch.tensor([4], device=DEVICE))
+
+
 def test_each_back_end_has_its_own_plans_in_any_letter_case():
     table, chosen = rand(9, 256), ids(9, 4)
     for name, schedule in [("nvidia", "rows"), ("MetaX", "whole_rows"), (" AMD ", "rows"), ("METAX", "whole_rows")]:

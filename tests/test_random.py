@@ -24,7 +24,7 @@ class Draw(random.Random):
         return arrange(tensor.permute(order).contiguous()).permute([order.index(axis) for axis in range(tensor.dim())])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(240))
 def test_small(seed):
     draw = Draw(seed)

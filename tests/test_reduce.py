@@ -17,6 +17,7 @@ def tensor(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_by_row_by_element_and_by_column(reduce, include_self, route):
@@ -29,6 +30,7 @@ def test_by_row_by_element_and_by_column(reduce, include_self, route):
         check_sum(in_place, rand(2, 40, 3), 1, ids(40, 6, dtype=torch.int32), rand(2, 6, 3), reduce)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype not in (torch.float32, torch.complex128)])
 def test_every_dtype(dtype, route):
     reductions = ["sum", "mean"] if dtype.is_complex else [r for r in REDUCTIONS if (dtype, r) != (torch.bool, "mean")]

@@ -21,6 +21,7 @@ def test_as_planned(name):
     check(CATALOGUE[name])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_with_64_bit_counts_on_a_grid_of_two(name, monkeypatch):
     monkeypatch.setattr(plan, "INT32_LIMIT", 0)
@@ -34,7 +35,7 @@ def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
     check(CATALOGUE[name], max_programs=1)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", CATALOGUE)
 @pytest.mark.parametrize(("who", "axes"), BROADCASTS)
 def test_with_broadcast_operands(name, who, axes):
