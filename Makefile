@@ -24,10 +24,11 @@ bench: $(READY)
 # The oldest Triton that a vendor ships, for tests/test_compile.py. It needs Python 3.12 or older, and borrows torch.
 triton-3.0: $(READY)
 	$(BIN)/python -m venv $(OLD)
-	$(OLD)/bin/python -m pip install --no-deps triton==3.0.0
+	$(OLD)/bin/python -m pip install --no-compile --no-deps triton==3.0.0
 	$(BIN)/python -c '$(SITE)' > "$$($(OLD)/bin/python -c '$(SITE)')/borrowed.pth"
 
+# Compiling all of torch's modules ahead takes a minute or more, and few are ever imported.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e '.[dev]'
+	$(BIN)/python -m pip install --no-compile -e '.[dev]'
 	touch $@

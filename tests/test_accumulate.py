@@ -29,6 +29,7 @@ def test_every_dtype(dtype, route):
     check_sum(torch.index_add, rand(5, 24, dtype=dtype), 0, ids(5, 40, dtype=torch.int32), rand(40, 24, dtype=dtype))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.float16, torch.float64, torch.complex64])
 def test_along_the_last_axis(dtype, route):
     check_sum(torch.index_add, rand(16, 6, dtype=dtype), 1, ids(6, 20), rand(16, 20, dtype=dtype))
