@@ -27,7 +27,8 @@ triton-3.0: $(READY)
 	$(OLD)/bin/python -m pip install --no-compile --no-deps triton==3.0.0
 	$(BIN)/python -c '$(SITE)' > "$$($(OLD)/bin/python -c '$(SITE)')/borrowed.pth"
 
-# Compiling all of torch's modules ahead takes a minute or more, and few are ever imported.
+# Compiling all of torch's modules ahead takes a minute or more, and few are ever imported. Those must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-compile -e '.[dev]'
