@@ -19,4 +19,5 @@ PROFILE = Backend(
     gather_bytes=32 * KIB,  # half of a workgroup's 64, since changes of layout need room too
     pointer_tables=True,
     device_asserts=True,
+    chained_loops=True,
 ).with_warp_size(64)

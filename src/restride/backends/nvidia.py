@@ -48,5 +48,6 @@ PROFILE = Backend(
     gather_bytes=64 * KIB,
     pointer_tables=True,
     device_asserts=True,
+    chained_loops=True,
     gathers=Tile(warps=32, depth=4),  # a large tile finds more of a long axis in its own L1
 )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from restride.backends.extension import Kernel, Work
+from restride.ir.arithmetic import is_power
 
 KIB, MIB = 1 << 10, 1 << 20
 ATOMIC_TYPES = frozenset({"float32", "float64", "int32", "int64"})  # shorter ones are added as these
@@ -78,6 +79,7 @@ class Backend:
     gather_bytes: int = 0  # what a program may hold on chip for `tl.gather`; 0 without it
     pointer_tables: bool = False  # a kernel may follow addresses that it loads from memory
     device_asserts: bool = False  # without them the host checks each index, and waits to do so
+    chained_loops: bool = False  # a tile may go straight from one `while` into the next, on which Triton 3.0 aborts
 
     # Tile rules, for warps of 32. docs/backends.md says where the defaults come from.
     vectors: Tile = Tile(warps=4, depth=2)  # flat walks in 16-byte accesses
@@ -142,7 +144,7 @@ class Backend:
         for name, tile in self.tiles.items():
             powers |= {f"{name}.warps": tile.warps, f"{name}.depth": tile.depth}
         for name, value in powers.items():
-            if value < 1 or value & (value - 1):
+            if not is_power(value):
                 raise ValueError(f"{name} must be a power of two, not {value}")
         for name in ("max_programs", "busy_programs", "max_pointer_inputs", "cache_bytes"):
             if getattr(self, name) < 1:

@@ -13,6 +13,7 @@ import torch
 
 from restride.backends.profile import Backend, Tile
 from restride.errors import BadSetting
+from restride.ir.arithmetic import is_power
 
 FORMAT_VERSION = 1
 HEADER = ("format_version", "backend", "device", "torch")
@@ -53,7 +54,7 @@ def written(value: Tile | int) -> str:
 
 def objection(backend: Backend, name: str, tile: Tile) -> str | None:
     for part, value, most in (("warps", tile.warps, backend.max_warps), ("depth", tile.depth, MAX_DEPTH)):
-        if not 1 <= value <= most or value & (value - 1):
+        if value > most or not is_power(value):
             return f"{part} must be a power of two, up to {most}"
     if tile.warps * backend.warp_size * tile.depth * TILES[name] > backend.max_tile:
         return f"that makes tiles of over {backend.max_tile:,} elements"

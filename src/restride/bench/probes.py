@@ -69,7 +69,7 @@ TILES: dict[str, Callable[[int], list[Case]]] = {
     ],
 }
 
-# For each threshold, calls on some rows of a table, and as many ids. Each input of each has the table's bytes.
+# For each threshold, calls on some rows of a table, and as many ids. Each input counts as the table's bytes.
 SIZES: dict[str, list[Callable[[Tensor, Tensor], Tensor]]] = {
     "min_bytes": [
         lambda table, index: table.T.contiguous(),
@@ -83,7 +83,7 @@ SIZES: dict[str, list[Callable[[Tensor, Tensor], Tensor]]] = {
     "min_bytes_per_input": [
         lambda table, index: torch.cat([table] * 8, 1),
         lambda table, index: torch.cat([table.T] * 8),
-        lambda table, index: torch.stack([table] * 24, 2),
+        lambda table, index: torch.stack([table[: len(table) // 2]] * 24, 2),  # narrow inputs count double
         lambda table, index: torch.cat([table[:, 1:]] * 24, 1),
     ],
 }

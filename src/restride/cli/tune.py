@@ -11,6 +11,7 @@ from restride.backends.profile import device_name
 from restride.bench import report, search
 from restride.cli import setting
 from restride.cli.errors import UserError, check_output
+from restride.dispatch import routing
 from restride.runtime import code_cache
 
 
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     check_output(path, options.force)
 
     searches = dict.fromkeys(tuning.TILES, search.best_tile)
-    if hasattr(torch.library, "get_kernel"):  # the sizes are the drop-in's
+    if routing.can_override():  # the sizes are the drop-in's
         searches |= dict.fromkeys(tuning.SIZES, search.least_size)
     rules: dict[str, Any] = {}
     table = report.plain_table(["rule"], ["shipped", "found", "speed-up"])

@@ -62,7 +62,7 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
     inputs = split_arguments(given)[0]
     if out is not None and tracking.is_tracked((out, *inputs)):
         raise Invalid("out= is not differentiable")
-    if routing.active and routing.active.checks and operator.indexed:
+    if routing.checks_all() and operator.indexed:
         with record.aside():
             bounds.check(operator, given, written)
     call = Call.fitting(operator, given, written)
@@ -80,7 +80,7 @@ def runner(call: Call) -> Callable[[], Tensor]:
     """What runs the call. Any check comes at once, since a record may give the same index to PyTorch first."""
     if call.is_only_launches:
         return call.run
-    if call.needs_check:
+    if call.needs_check and not routing.checks_all():  # which has looked already
         with record.aside():
             bounds.check(call.operator, call.args, call.out)
     return record.aside()(call.run)  # the operators that a back end's replacement calls are PyTorch's own

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from restride.backends import detect
@@ -37,6 +38,15 @@ class Routing(NamedTuple):
 
 
 active: Routing | None = None  # what the dispatcher follows now
+
+
+def can_override() -> bool:
+    """The drop-in has to fetch the stock kernels, which torch can from 2.9."""
+    return hasattr(torch.library, "get_kernel")
+
+
+def checks_all() -> bool:
+    return active is not None and active.checks
 
 
 def is_disabled() -> bool:

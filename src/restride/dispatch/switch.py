@@ -103,7 +103,7 @@ def _routing(include: Names, exclude: Names, min_bytes: int | None, check: Check
     if backend is None:
         _warn_once(f"{detect.NO_BACKEND} PyTorch's own operators stay in place.")
         return None
-    if not hasattr(torch.library, "get_kernel"):
+    if not routing.can_override():
         raise RuntimeError(f"restride's drop-in needs torch 2.9, and this is {torch.__version__}; direct calls work")
     return Routing(backend, operators, min_bytes, check == "raise", choice)
 

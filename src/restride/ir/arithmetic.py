@@ -7,6 +7,10 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def is_power(value: int) -> bool:
+    return value >= 1 and not value & (value - 1)
+
+
 def power_above(value: int) -> int:
     """The smallest power of two that is at least `value`."""
     return 1 << (value - 1).bit_length()

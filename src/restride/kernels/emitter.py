@@ -43,8 +43,7 @@ class BoundKernel(NamedTuple):
 
 def bind(launch: Launch, max_programs: int) -> BoundKernel:
     if own := launch.kernel:
-        transfer = launch.transfer
-        views = (transfer.target, transfer.source, *(index.view for index in transfer.indices))
+        views = [view for view, _ in launch.transfer.extents]
         kernel = Kernel(launch.schedule, "", (), (), own.function)
         return BoundKernel(kernel, own.programs, own.warps, *_pointers(views), tuple(own.numbers))
     arguments = Arguments(launch)

@@ -34,10 +34,14 @@ def lookup_tiles(transfer: Transfer, backend: Backend) -> Launch | None:
     return Launch("tiles", "move", transfer, tiling, options={"scattered": transfer.index_varies(last)})
 
 
+def wants_atomic_tiles(transfer: Transfer, backend: Backend) -> bool:
+    return backend.atomic_tiles is not None and _has_rows(transfer) and transfer.shape[-1] >= MIN_TILED_COLUMNS
+
+
 def atomic_tiles(transfer: Transfer, backend: Backend) -> Launch | None:
     """Atomic, since a tile's rows may have the same id as each other, or as another tile's."""
     rule, last = backend.atomic_tiles, transfer.rank - 1
-    if not rule or not _has_rows(transfer) or transfer.shape[last] < MIN_TILED_COLUMNS:
+    if not rule or not wants_atomic_tiles(transfer, backend):
         return None
     rows = tuple(range(last))
     height = rule.rows * (2 if transfer.count(rows) >= rule.doubled_from else 1)
@@ -79,8 +83,7 @@ def _as_work(transfer: Transfer) -> Work | None:
         return None
     if transfer.update and (transfer.update != SUM or transfer.scalar not in (None, 1) or accumulator(dtype) != dtype):
         return None
-    views = (transfer.target, transfer.source, *(index.view for index in transfer.indices))
-    target, source, *index = (Array(view.dtype.name, view.strides, view.alignment) for view in views)
+    target, source, *index = (Array(view.dtype.name, view.strides, view.alignment) for view, _ in transfer.extents)
     if not index:
         return Work("copy", transfer.shape, target, source)
     lookup = index[0], transfer.axis, transfer.bound, transfer.indices[0].wraps

@@ -43,7 +43,7 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
     )
     levels, reach = _chunks(plan, launch, runs, chunk) if transfer.is_arithmetic else ([], 0)
     views = {**runs._asdict(), **{f"level{number}": level for number, level in enumerate(levels, 1)}}
-    options = {**launch.options, "dense": dense, "levels": len(levels)}
+    options = {**launch.options, "dense": dense, "levels": len(levels), "chained_loops": backend.chained_loops}
     plan.steps.append(replace(launch, views=views, options=options, reach=reach))
 
 

@@ -33,7 +33,8 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     scan = scan_tiling(backend, transfer) if crowded else None
     small = _is_small(transfer, backend)
     unordered = _may_be_unordered(transfer, backend, deterministic) and (small or not scan)
-    atomics_win = unordered and (small or _is_narrow(transfer, backend) or preferences.atomic_tiles(transfer, backend))
+    preferred = preferences.wants_atomic_tiles(transfer, backend)
+    atomics_win = unordered and (small or preferred or _is_narrow(transfer, backend))
     lines = None if scan else line_tiling(backend, transfer, unordered)
 
     if lines:

@@ -15,6 +15,7 @@ import restride
 from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.bench.measure import determinism, logged, served_schedules
+from restride.dispatch import routing
 from restride.dispatch.invoke import attempt, by_pytorch
 from restride.errors import CompileFailed, Unsupported
 from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant
@@ -94,7 +95,7 @@ def _judge(verdict: Verdict, what: str, run: Callable[[], Tensor], want: Tensor)
 
 
 def _overridden(program: Callable[[Maker], Tensor], device: torch.device) -> Verdict:
-    if not hasattr(torch.library, "get_kernel"):
+    if not routing.can_override():
         return Verdict(refusals=["the drop-in needs torch 2.9"])
 
     def run() -> Tensor:
