@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from harness import DEVICE, check_move, check_sum, check_write, ids, profile, rand
 
+import restride
 from restride.backends.profile import RowTiles, Tile
 from restride.dispatch.invoke import twin
 from restride.ops import OPERATORS
@@ -32,6 +33,7 @@ ROUTES = {
 UNORDERED = ("scatter", "index_copy", "put")
 MOVES = ("index_fill", "masked_scatter")  # of the operators that update
 STOCK = {
+    "gather_reduce": lambda *arguments: fused(*arguments),
     "cat": torch.cat,
     "repeat_interleave": lambda counts, size: torch.repeat_interleave(counts, output_size=size),
     "pad_backward": lambda grad, source, pads, name: getattr(torch.ops.aten, f"{name}_backward")(grad, source, pads),
@@ -242,6 +244,47 @@ CATALOGUE = {
         SORTED,
         True,
     ),
+}
+
+
+def fused(x, source, target, size, weight, reduce, function=restride.gather_reduce):
+    """The result and the gradients, for a seeded gradient of the result."""
+    inputs = [None if one is None else one.detach().requires_grad_() for one in (x, weight)]
+    result = function(inputs[0], source, target, size, inputs[1], reduce)
+    grad = torch.randint(-4, 5, result.shape, generator=torch.Generator().manual_seed(0)).to(result)
+    return result, *torch.autograd.grad(result, [one for one in inputs if one is not None], grad)
+
+
+def edges(rows, count, size, features, leading, dtype=F32, reduce="sum"):
+    """With no `rows` there is no source, and with no `leading` axes no weight."""
+    return lambda r, i: (
+        r(rows or count, *features, dtype=dtype),
+        i(rows, count) if rows else None,
+        i(size, count),
+        size,
+        None if leading is None else r(count, *features[:leading], dtype=dtype),
+        reduce,
+    )
+
+
+# The schedules are those of all the steps, forward and backward, in any order.
+KEPT, SHORT_CHUNKS = "keys+count+edges+segments", {"chunk_length": 8}
+FUSED = {
+    "fused_rows": Entry(f"{KEPT}+arrange+dots", "gather_reduce", edges(9, 40, 7, (256,), 0)),
+    "fused_slabs": Entry(
+        f"keys+{RADIX}+edges+arrange+strided+chunks+segments+dots",
+        "gather_reduce",
+        edges(20, 81, 3, (104,), 0, F32, "mean"),
+        TINY_CACHE | TINY_RADIX | SHORT_CHUNKS,
+    ),
+    "fused_heads": Entry(f"{KEPT}+arrange+strided+dots", "gather_reduce", edges(9, 24, 5, (2, 64), 1, BF16, "amax")),
+    "fused_narrow_heads": Entry(
+        f"{KEPT}+arrange+chunks+dots", "gather_reduce", edges(6, 60, 2, (3, 4), 1, F32, "amin"), SHORT_CHUNKS
+    ),
+    "fused_odd": Entry(f"{KEPT}+arrange+dots", "gather_reduce", edges(9, 40, 12, (3, 5), 0, torch.float16)),
+    "fused_numbers": Entry(f"{KEPT}+arrange+products", "gather_reduce", edges(9, 40, 12, (), 0)),
+    "fused_segments": Entry(f"{KEPT}+products+dots", "gather_reduce", edges(None, 20, 6, (320,), 0, BF16)),
+    "fused_unweighted": Entry(f"{KEPT}+products", "gather_reduce", edges(None, 20, 6, (47,), None, F32, "amax")),
 }
 
 # Too large to run everywhere. They are compiled, since a profile's largest tiles show only at such sizes.

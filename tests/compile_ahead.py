@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import triton
-from catalogue import BROADCASTS, CATALOGUE, FULL_SIZE, broadcast
+from catalogue import BROADCASTS, CATALOGUE, FULL_SIZE, FUSED, broadcast
 from harness import launches_of
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -64,7 +64,7 @@ def main(options):
     if options.variant == "wide":
         plan.INT32_LIMIT, base = 0, replace(base, max_programs=1)
     found, built = {}, set()
-    for number, (name, entry) in enumerate((FULL_SIZE | CATALOGUE).items()):
+    for number, (name, entry) in enumerate((FULL_SIZE | CATALOGUE | FUSED).items()):
         kinds = BROADCASTS if options.everything else BROADCASTS[number % 4 :: 4]
         backend, arguments = replace(base, **entry.limits), entry.arguments(device="meta")
         if not backend.float64 and "float64" in str(getattr(arguments[0], "dtype", "")):

@@ -5,16 +5,16 @@ import re
 from pathlib import Path
 
 import pytest
-from catalogue import CATALOGUE
+from catalogue import CATALOGUE, FUSED
 from harness import python
 
 import restride
 
-SCHEDULES = {step for entry in CATALOGUE.values() for step in entry.schedule.split("+")}
+SCHEDULES = {step for entry in (CATALOGUE | FUSED).values() for step in entry.schedule.split("+")}
 VECTORISED = ["strided_vectors", "strided_lookup_vectors", "rows", "slabs", "repeated", "transposing", "table_vectors"]
 VECTORISED += ["transposing_join", "staged_shared_index", "segments_dense", "segments_in_chunks", "writes_rows"]
 VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padded_vectors", "packed_rows"]
-VECTORISED += ["unpacked_rows"]
+VECTORISED += ["unpacked_rows", "fused_rows"]
 CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
 OLD_TRITON = Path(__file__).parents[1] / ".venv/triton-3.0/bin/python"
 
@@ -72,9 +72,8 @@ def test_every_schedule_compiles_for(profile, target, compiled):
 @pytest.mark.skipif(not OLD_TRITON.exists(), reason="`make triton-3.0` sets it up")
 @pytest.mark.parametrize(("profile", "own"), [("metax", {"whole_rows", "tiles", "atomics"}), ("kunlunxin", {"fat"})])
 def test_triton_3_0_compiles_what_the_older_stacks_get(profile, own, compiled):
-    entries, built, version = compiled(
-        profile, "sm_80", "--whole", "segments_by_column_in_chunks", executable=OLD_TRITON
-    )
+    in_chunks = "segments_by_column_in_chunks", "fused_narrow_heads"
+    entries, built, version = compiled(profile, "sm_80", "--whole", *in_chunks, executable=OLD_TRITON)
     assert version == "3.0.0" and built >= own | {"segments", "rank", "owners", "masked", "transposing", "folded"}
     assert any(uses(entry, "atom|red") for entry in entries.values()) == (profile == "metax")
 

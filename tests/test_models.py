@@ -25,7 +25,7 @@ def extra(monkeypatch):
 @pytest.mark.parametrize("name", models.MODELS)
 def test_outputs_and_gradients_match(name, extra):
     result = steps.compare(name, models.MODELS[name], min_bytes=0, tiny=True)
-    assert result.served >= 10 and result.problem is None, result
+    assert result.served >= 6 and result.problem is None, result
 
 
 def test_a_wrong_gradient_is_reported(monkeypatch):
@@ -35,14 +35,16 @@ def test_a_wrong_gradient_is_reported(monkeypatch):
 
 
 def test_the_tables(capsys):
-    model = report.ModelResult("gcn", 30, 2, 1e-7, 2e-7, None, "wrong: 1", 11, 41.0, 25.0, [1.6, 1.64, 1.7])
+    model = report.ModelResult("gcn", 30, 2, 1e-7, 2e-7, None, "wrong: 1", 11, 41.0, 25.0, [1.6, 1.64, 1.7], 6e9, 2e9)
     shapes, firsts = (
         report.ShapesResult("kv.cat", 9, 1, 30.0, 35.0, 60.0, 8.0),
         {"cold": {"enable": 9}, "warm": {"enable": 0.1}},
     )
     report.show(report.Report("a GPU", {}, 3.0, None, [], [model], [shapes], firsts))
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert {"gcn 41.0 25.0 1.64x 1.60 to 1.70 30 2 1.0e-07 2.0e-07", "kv.cat 9 1 30.0 35.0 60.0 8.0"} <= set(rows)
+    assert {"gcn 41.0 25.0 1.64x 1.60 to 1.70 6.00 2.00 30 2 1.0e-07 2.0e-07", "kv.cat 9 1 30.0 35.0 60.0 8.0"} <= set(
+        rows
+    )
     assert {"enable 9.000 0.100", "gcn: restride wrong: 1"} <= set(rows)
 
 

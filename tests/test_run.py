@@ -1,5 +1,6 @@
 """`restride run`, and the examples."""
 
+import importlib.util
 import json
 import re
 from pathlib import Path
@@ -100,3 +101,9 @@ def test_the_experts_example():
     output = example("experts.py")
     ours, stock = map(float, re.findall(r"(\S+)% from float64", output))
     assert ours <= stock and ours < 0.4 and "index 32 at position [5]" in output
+
+
+def test_the_message_passing_example():
+    if importlib.util.find_spec("torch_geometric") is None:
+        pytest.skip("needs the models extra")
+    assert re.findall(r"(\d) gradients match", example("message_passing.py")) == ["4", "3", "2"]

@@ -14,7 +14,7 @@ from restride.ops import OPERATORS
 from restride.runtime import compiler
 from restride.selftest import trials
 
-NAMES = [*OPERATORS, "drop-in", "bad index"]
+NAMES = [*OPERATORS, "gather_reduce", "drop-in", "bad index"]
 
 
 @pytest.fixture(autouse=True)

@@ -45,11 +45,13 @@ from restride.dispatch.direct import (
 )
 from restride.dispatch.explain import explain
 from restride.dispatch.switch import disable, enable, use
+from restride.fused.interface import Segments, gather_reduce
 from restride.watch.record import record
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Segments",
     "cat",
     "channel_shuffle",
     "clone",
@@ -60,6 +62,7 @@ __all__ = [
     "flip",
     "gather",
     "gather_backward",
+    "gather_reduce",
     "index",
     "index_add",
     "index_add_",

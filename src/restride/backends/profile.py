@@ -99,6 +99,7 @@ class Backend:
     lines: Tile = Tile(warps=2, depth=8)  # the same
     radix: Tile = Tile(warps=4, depth=32)  # `depth` is the most; a short index takes less
     segments: Tile = Tile(warps=2, depth=2)  # deeper, and 16-bit rows run short of registers
+    gathered: Tile = Tile(warps=2, depth=4)  # the same, where each entry looks its row up
     owners: Tile = Tile(warps=4, depth=4)
     chunk_length: int = 32  # entries of one target that a program combines before others must help; at least so many
     chunk_depth: int = 8

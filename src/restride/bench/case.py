@@ -1,7 +1,7 @@
 """One workload: a plain PyTorch call and its arguments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -18,6 +18,7 @@ class Case:
     in_place: bool = False
     reference: Callable[..., Tensor] | None = None  # a quicker way to the same result
     peers: tuple[str, ...] | None = None  # the only ones worth timing
+    own: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # for contenders that have a call of their own
 
 
 def stored(value: Any) -> int:

@@ -15,6 +15,7 @@ STYLES = {
     "eager": ("#555555", "s"),
     "compile": ("#e69f00", "^"),
     "flaggems": ("#cc79a7", "D"),
+    "sparse": ("#009e73", "v"),
 }
 
 

@@ -20,7 +20,8 @@ from restride.bench.case import Case, stored
 from restride.bench.report import Result, Timing
 from restride.runtime import gate
 
-PEERS = ("eager", "compile", "flaggems")
+GENERAL_PEERS = ("eager", "compile", "flaggems")
+PEERS = (*GENERAL_PEERS, "sparse")  # the vendor's sparse product, such as cuSPARSE
 GEMS_FAMILY = re.compile("gather|scatter|index|embedding|repeat|tile|cat|stack|flip|roll|pad|copy|contiguous")
 MAX_COMPILED_INPUTS = 64  # torch.compile takes minutes over longer lists
 TURNS = 7
@@ -29,7 +30,9 @@ SINGLE_PRECISION_ERROR = 1e-5  # allowed to any fp32 sum, since skew makes some 
 
 @contextlib.contextmanager
 def implementation(name: str, case: Case, min_bytes: int | None = None) -> Iterator[Callable[..., Tensor]]:
-    if name == "eager":
+    if name in case.own:
+        yield case.own[name]
+    elif name == "eager":
         yield case.call
     elif name == "compile":
         torch.compiler.reset()
@@ -122,7 +125,7 @@ def is_right(case: Case, error: float) -> bool:
     if not case.sums:
         return error == 0
     # Rounding errors in an fp32 accumulator grow with the root of the number of terms.
-    terms = case.args[-1].numel() / case.args[0].numel()
+    terms = case.args[-1].numel() / case.args[0].numel() if isinstance(case.args[-1], Tensor) else 1
     drift = max(torch.finfo(torch.float32).eps * math.sqrt(terms), SINGLE_PRECISION_ERROR)
     return error <= max(torch.finfo(case.args[0].dtype).eps / 2, drift)
 
@@ -134,7 +137,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
     by_wall_clock = name.startswith("small.")
     floor = None if by_wall_clock else round((case.moved or stored(case.args) + written) / bandwidth, 1)
     result = Result(name, floor)
-    peers = [peer for peer in peers if case.peers is None or peer in case.peers]
+    peers = [peer for peer in peers if peer in (GENERAL_PEERS if case.peers is None else case.peers)]
     if isinstance(case.args[0], list) and len(case.args[0]) > MAX_COMPILED_INPUTS:
         peers = [peer for peer in peers if peer != "compile"]
     for contender in ("restride", *peers):

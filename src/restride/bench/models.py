@@ -1,23 +1,28 @@
-"""Unmodified models with random weights and synthetic data. They need the `models` extra.
+"""Models with random weights and synthetic data. They need the `models` extra.
 
 A step has no optimizer and no dropout, so it repeats. A `tiny` one is small enough for the interpreter.
 """
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
+import restride
 from restride.bench.inputs import BF16, device, ids, rand, zipf
 
 PACKAGES = ("transformers", "torch_geometric")
+
+Switch = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass
@@ -26,6 +31,7 @@ class Step:
     forward: Callable[..., Tensor]  # takes the inputs, and gives a loss, or logits if the model is not in training
     inputs: tuple[Tensor, ...] = ()  # the floats among them, which a float64 run must cast
     deterministic: bool = False
+    rewritten: Switch | None = None  # changes the model to call restride; the drop-in then stays off
 
     def __call__(self) -> Tensor:
         if not self.model.training:
@@ -46,6 +52,26 @@ def graph_network(kind: str, dtype: torch.dtype, tiny: bool, **options: int) -> 
         network = getattr(importlib.import_module("torch_geometric.nn.models"), kind)
         model = network(128, hidden, num_layers=3, out_channels=40, **options).to(device(), dtype)
     return Step(model, lambda x: _loss(model(x, edges), labels), (rand(nodes, 128, dtype=dtype),))
+
+
+def fused_gcn(cached: bool, tiny: bool) -> Step:
+    """The same GCN, whose layers propagate with `gather_reduce`. `cached` ones keep their graph and its sorts."""
+    step = graph_network("GCN", torch.float32, tiny, cached=cached)
+    layers: Any = step.model.convs
+    sorted_once = cache(lambda edges, nodes: [restride.Segments(ids, nodes) for ids in edges])
+
+    def propagate(edges: Tensor, x: Tensor, edge_weight: Tensor) -> Tensor:
+        source, target = sorted_once(edges, len(x)) if cached else edges
+        return restride.gather_reduce(x, source, target, len(x), edge_weight)
+
+    @contextlib.contextmanager
+    def rewritten() -> Iterator[None]:
+        with contextlib.ExitStack() as patches:
+            for layer in layers:
+                patches.enter_context(mock.patch.object(layer, "propagate", propagate))
+            yield
+
+    return replace(step, rewritten=rewritten)
 
 
 def qwen3_moe(tiny: bool) -> Step:
@@ -176,6 +202,8 @@ MODELS: dict[str, Callable[[bool], Step]] = {
     "sage_bf16": partial(graph_network, "GraphSAGE", BF16),
     "gat": partial(graph_network, "GAT", torch.float32, heads=4),
     "gcn_deterministic": lambda tiny: replace(graph_network("GCN", torch.float32, tiny), deterministic=True),
+    "gcn_fused": partial(fused_gcn, False),
+    "gcn_fused_cached": partial(fused_gcn, True),
     "dlrm": dlrm,
     "deberta_v2": deberta_v2,
     "swin_t": swin_t,

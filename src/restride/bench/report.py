@@ -50,6 +50,8 @@ class ModelResult:
     stock_ms: float | None = None
     restride_ms: float | None = None
     speedups: list[float] = field(default_factory=list)  # the quartiles over the rounds
+    stock_peak_bytes: int | None = None
+    restride_peak_bytes: int | None = None
 
 
 @dataclass
@@ -190,14 +192,17 @@ def _sweep_table(report: Report) -> Table:
 
 def _models_table(report: Report) -> Table:
     errors = ["from eager", "eager's noise", "from float64", "eager from float64"]
-    table = plain_table(["model"], ["eager ms", "restride ms", "speed", "quartiles", "served", "handed back", *errors])
+    costs = ["eager ms", "restride ms", "speed", "quartiles", "eager GB", "restride GB"]
+    table = plain_table(["model"], [*costs, "served", "handed back", *errors])
     for model in report.models:
         low, speed, high = model.speedups
         distances = (model.error, model.noise, *(model.float64_errors or {}).values())
         table.add_row(
             model.name,
             *(_cell(ms, 1) for ms in (model.stock_ms, model.restride_ms)),
-            *(f"{speed:.2f}x", f"{low:.2f} to {high:.2f}", str(model.served), str(model.handed_back)),
+            *(f"{speed:.2f}x", f"{low:.2f} to {high:.2f}"),
+            *(_cell(peak and peak / 1e9, 2) for peak in (model.stock_peak_bytes, model.restride_peak_bytes)),
+            *(str(model.served), str(model.handed_back)),
             *(f"{distance:.1e}" for distance in distances),
         )
     return table

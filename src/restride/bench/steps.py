@@ -1,11 +1,13 @@
 """Timing and checking whole steps of a model, with restride and without."""
 
 import contextlib
+import gc
 import math
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from torch import Tensor
 import restride
 from restride.bench import inputs
 from restride.bench.measure import determinism
-from restride.bench.models import Step
+from restride.bench.models import Step, Switch
 from restride.bench.report import ModelResult
 
 LEAST_ROUNDS, SECONDS = 11, 6.0  # a quick model gets more rounds, since the host's noise does not shrink with it
@@ -25,12 +27,14 @@ AS_NEAR = 1.05  # where other operators' roundings outweigh ours, the two distan
 def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tiny: bool = False) -> ModelResult:
     torch.manual_seed(0)
     step = build(tiny)
+    switch = step.rewritten or partial(restride.use, min_bytes=min_bytes)
     with determinism(step.deterministic, fills=True):
         stock = _outcome(step)
         noise = _distance(_outcome(step), stock)
-        with restride.use(min_bytes=min_bytes), restride.record() as calls:
+        with switch(), restride.record() as calls:
             ours = _outcome(step)
-        times = [] if tiny else _rounds(step, min_bytes)
+        times = [] if tiny else _rounds(step, switch)
+        peaks = [] if tiny else [_peak_bytes(step, around) for around in (contextlib.nullcontext, switch)]
     served, handed_back = (
         sum(tally.served for tally in calls.values()),
         sum(sum(tally.handed_back.values()) for tally in calls.values()),
@@ -39,6 +43,7 @@ def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tin
     if times:
         result.stock_ms, result.restride_ms = (round(statistics.median(own), 2) for own in zip(*times, strict=True))
         ratios = statistics.quantiles([before / after for before, after in times], n=4)
+        result.stock_peak_bytes, result.restride_peak_bytes = peaks
         result.rounds, result.speedups = len(times), [round(ratio, 3) for ratio in ratios]
     if result.error and step.model.training:
         with contextlib.suppress(torch.OutOfMemoryError):
@@ -51,12 +56,12 @@ def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tin
     return result
 
 
-def _rounds(step: Step, min_bytes: int | None) -> list[tuple[float, float]]:
+def _rounds(step: Step, switch: Switch) -> list[tuple[float, float]]:
     times: list[tuple[float, float]] = []
     end = time.perf_counter() + SECONDS
     while len(times) < LEAST_ROUNDS or time.perf_counter() < end:
         stock = _milliseconds(step)
-        with restride.use(min_bytes=min_bytes):
+        with switch():
             times.append((stock, _milliseconds(step)))
     return times
 
@@ -70,6 +75,16 @@ def _milliseconds(step: Step) -> float:
     step()
     wait()
     return (time.perf_counter() - start) * 1e3
+
+
+def _peak_bytes(step: Step, switch: Switch) -> int:
+    """All that is allocated at a step's worst moment: weights, data and kept sorts too."""
+    module = torch.get_device_module(inputs.device())
+    gc.collect()  # an earlier model may be held by a cycle
+    module.reset_peak_memory_stats()
+    with switch():
+        step()
+    return int(module.max_memory_allocated())
 
 
 def _outcome(step: Step) -> list[Tensor]:

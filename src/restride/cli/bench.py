@@ -13,6 +13,7 @@ from restride.backends import detect
 from restride.backends.profile import device_name
 from restride.bench import host, measure, models, report, steps
 from restride.bench.family import FAMILY
+from restride.bench.fused import FUSED
 from restride.bench.pairs import PAIRS
 from restride.bench.skew import SWEEP
 from restride.bench.workloads import WORKLOADS
@@ -20,7 +21,7 @@ from restride.cli import setting
 from restride.cli.errors import UserError, check_output
 from restride.cli.info import triton_version
 
-CASES = WORKLOADS | FAMILY | PAIRS | SWEEP
+CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SWEEP
 FIRST_CALLS = "first_calls"
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 

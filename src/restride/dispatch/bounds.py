@@ -25,7 +25,8 @@ def check(operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
         problems = [_bad_id(tensors[empty.slot - 1], 0, wraps=False)]
     else:
         slots = [tensors[0], *tensors]  # no index lies in the result's
-        indices: dict[int, Index] = {index.view.slot: index for t in transfers for index in t.indices}
+        given = (index for t in transfers for index in (*t.indices, t.product and t.product.far))
+        indices: dict[int, Index] = {index.view.slot: index for index in given if index and not index.trusted}
         problems = [_bad_id(slots[slot], prod(index.lengths), index.wraps) for slot, index in indices.items()]
         problems += [_bad_count(transfer, slots) for transfer in transfers]
     if problem := next(filter(None, problems), None):

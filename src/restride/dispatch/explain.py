@@ -16,12 +16,14 @@ from restride.dispatch.planning import REPLACED
 from restride.dispatch.routing import Routing, outright_refusal
 from restride.errors import Invalid, Unsupported
 from restride.kernels.emitter import bind
-from restride.ops import OPERATORS, Operator
+from restride.ops import CONTRACT, OPERATORS, SORT, Operator
 from restride.planner import make_plan
 from restride.planner.plan import Launch
 from restride.runtime import private
 
-BY_OVERLOAD = {overload: operator for operator in OPERATORS.values() for overload in operator.overloads}
+BY_OVERLOAD = {
+    overload: operator for operator in (*OPERATORS.values(), SORT, CONTRACT) for overload in operator.overloads
+}
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -107,6 +109,8 @@ def _routing_note(
 ) -> str:
     if detect.for_device(device) is None:
         return f" (planned only: no back end runs on {device.type} here)"
+    if operator.name not in OPERATORS:
+        return ""
     rules = routing.active or Routing(backend)
     if operator.name not in rules.operators:
         return " (excluded: the drop-in leaves this call to PyTorch)"

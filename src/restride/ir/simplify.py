@@ -87,14 +87,14 @@ def _as_words(transfer: Transfer, factor: int) -> Transfer:
 
 
 def _sort(transfer: Transfer) -> Transfer:
-    """Drop axes of length one, and put the rest in the target's memory order, unless a mask fixes theirs."""
+    """Drop axes of length one, and put the rest in the target's memory order. Masks and products keep theirs."""
     transfer = _forget_idle_strides(transfer)
     kept = [axis for axis, n in enumerate(transfer.shape) if n > 1 or axis == transfer.axis or transfer.window(axis)]
     if not kept:
         return transfer.reshaped((1,), None, lambda view: view.strided((1,)))
     # Pooled axes stay with the special axis, so that their entries keep their order.
     strides, special = transfer.target.strides, transfer.axis or 0
-    if not transfer.mask:
+    if not (transfer.mask or transfer.product):
         kept.sort(key=lambda axis: -(strides[special if transfer.is_pooled(axis) else axis] or inf))
     return transfer if kept == list(range(transfer.rank)) else transfer.along(kept)
 

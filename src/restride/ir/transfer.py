@@ -53,6 +53,26 @@ class Index(NamedTuple):
     lengths: tuple[int, ...]
     steps: tuple[int, ...] = (1,)
     wraps: bool = False  # a negative id counts from the end
+    trusted: bool = False  # an earlier call has checked the ids, and nothing else can write to them
+
+
+class Sorted(NamedTuple):
+    """An update's entries in the order of their keys, as plain arrays."""
+
+    keys: View
+    order: View  # the entry at each sorted position
+    edges: View  # dense: where each owner's run starts, and the last ends; else where the run starting here ends
+
+
+Row = Literal["entry", "position", "key", "far"]
+
+
+class Product(NamedTuple):
+    """How an entry's term is made of several sources. See Note [Products]."""
+
+    rows: tuple[Row, ...]  # for each source, what its coordinate on the special axis is
+    tested: int = 0
+    far: Index | None = None  # with one stride, for the special axis
 
 
 Edge = Literal["constant", "reflect", "replicate", "circular", "reversed"]
@@ -118,6 +138,15 @@ class Transfer:
     - with a `mask`, the packed side has the strides that it would have if every point were chosen. Points
       that are not chosen get `base`, if there is one;
     - with `runs` there is no source: each point gets the number of the run that it lies in.
+
+    Note [Products]
+    With a `product`, the special axis comes first, and its one index is already `sorted`. A point's term is the product
+    of the sources. Each is read at the entry, at its position in sorted order, at its key, or at what a second, `far`
+    index holds for it. The last `tested` sources make a factor of 0 or 1: whether the product of the others among them,
+    rounded as the last one is, equals it. An update combines the terms by key. Without one they go to the entry's own
+    row, and are added up along the axes where the target has stride 0.
+
+    A transfer that is `sorted` and has no product makes that sort, and copies the ids to its target.
     """
 
     shape: tuple[int, ...]
@@ -133,6 +162,8 @@ class Transfer:
     folds: bool = False
     mask: Mask | None = None
     runs: Runs | None = None
+    sorted: Sorted | None = None
+    product: Product | None = None
 
     @property
     def rank(self) -> int:
@@ -144,7 +175,7 @@ class Transfer:
 
     @property
     def is_arithmetic(self) -> bool:
-        return self.folds or self.update not in (None, WRITE)
+        return self.folds or self.product is not None or self.update not in (None, WRITE)
 
     def window(self, axis: int) -> Window | None:
         return self.windows[axis] if self.windows else None
@@ -185,6 +216,9 @@ class Transfer:
         if self.windows:
             read = tuple(window.length if window else n for n, window in zip(read, self.windows, strict=True))
         shapes = [self.shape_with(span.length) for span in self.spans] or [read] * len(self.sources)
+        if product := self.product:
+            bounds = {"key": self.bound, "far": product.far.lengths[0] if product.far else 0}
+            shapes = [self.shape_with(bounds.get(row, self.shape[0])) for row in product.rows]
         views = [(self.target, self.target_shape), *zip(self.sources, shapes, strict=True)]
         views += [(self.base, self.target_shape)] if self.base else []
         views += [(self.mask.view, self.shape)] if self.mask else []

@@ -123,12 +123,14 @@ class Addressing:
         """The mask of a whole tile, given the mask of its rows."""
         return rows if self._structure.whole_columns else f"{rows} & column_inside"
 
+    def spans_columns(self, view: str) -> bool:
+        return any(self._views[view].strides[axis] != 0 for axis in self._tiling.columns)
+
     def mask(self, view: str) -> str:
         """The mask of a view that is loaded only once along the axes that it is broadcast over."""
-        strides = self._views[view].strides
-        rows, columns = (any(strides[axis] != 0 for axis in axes) for axes in (self._tiling.rows, self._tiling.columns))
-        if not columns:
+        if not self.spans_columns(view):
             return "row_inside"
+        rows = any(self._views[view].strides[axis] != 0 for axis in self._tiling.rows)
         return self.inside() if rows else "None" if self._structure.whole_columns else "column_inside"
 
     def load_ids(

@@ -17,7 +17,7 @@ from restride.ir.reduction import Update
 from restride.ir.transfer import TABLE, VECTOR_BYTES, ZEROS, Edge, View, dense_strides, power_dividing
 from restride.planner.plan import Launch, Tiling
 
-PEELED = ("strided", "fat", "keys", "finish", "folded", "tally", "masked", "runs")
+PEELED = ("strided", "fat", "keys", "arrange", "finish", "folded", "tally", "masked", "runs")
 
 
 class Access(NamedTuple):
@@ -144,6 +144,9 @@ class Arguments:
         views = {"target": transfer.target, "base": transfer.base, **indices, **launch.views}
         if transfer.mask:
             views["choices"] = transfer.mask.view
+        if product := transfer.product:
+            views["far_ids"] = product.far and product.far.view
+            self._options |= {"rows": product.rows, "tested": product.tested}
         if transfer.base and transfer.base.slot == ZEROS:
             self._options["blank"] = True
         if not launch.from_table:
@@ -190,6 +193,7 @@ class Arguments:
         self._add("tile_count", self.tile_count, wide)
         # Where a row is an entry or a chunk, no access spans rows, and their number's factors would only add kernels.
         apart = self._peeled or launch.schedule in ("owners", "chunks") or launch.options.get("dense") is False
+        apart |= transfer.product is not None
         self._add("row_count", launch.row_count, wide, 1 if apart else multiple(tiling.rows, launch.row_count))
         self._add("column_count", launch.column_count, wide, multiple(tiling.columns, launch.column_count))
         self._add_divisor("row_tiles", ceil_div(launch.row_count, tiling.height))

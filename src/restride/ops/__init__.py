@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
-from restride.ops import advanced, copy, join, masked, pad, put, reorder, repeat, scatter, select, slices
+from restride.ops import advanced, copy, fused, join, masked, pad, put, reorder, repeat, scatter, select, slices
 from restride.ops.operand import Lowering
 
 Arguments = tuple[Any, ...]
@@ -163,6 +164,10 @@ OPERATORS = {
         ),
     )
 }
+
+# The steps of `gather_reduce`. PyTorch has no such operators, so they are neither routed nor replaced.
+SORT = Operator("gather_reduce_sort", fused.sort, lambda *_: inf, ("restride::sort",), indexed=True)
+CONTRACT = Operator("gather_reduce", fused.contract, lambda *_: inf, ("restride::contract",), indexed=True)
 
 # By a back end. The others' arguments are not PyTorch's by then, or their results cannot be made beforehand.
 REPLACEABLE = OPERATORS.keys() - {"index", "masked_select", "repeat_interleave", "pad_backward", "copy_"}

@@ -11,6 +11,8 @@ from restride.planner.joins import plan_join
 from restride.planner.moves import plan_move
 from restride.planner.packing import plan_mask, plan_runs
 from restride.planner.plan import Launch, Plan
+from restride.planner.products import plan_product
+from restride.planner.sorting import plan_sort
 from restride.planner.updates import plan_update
 
 
@@ -19,7 +21,11 @@ def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bo
     for transfer in transfers:
         if 0 in transfer.shape:
             continue
-        if transfer.update:
+        if transfer.product:
+            plan_product(plan, transfer)
+        elif transfer.sorted:
+            plan_sort(plan, transfer, dense=True)
+        elif transfer.update:
             plan_update(plan, transfer, deterministic)
         elif transfer.spans:
             plan_join(plan, transfer)

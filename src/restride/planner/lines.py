@@ -8,7 +8,7 @@ from restride.ir.dtypes import accumulator
 from restride.ir.transfer import Transfer, dense_strides
 from restride.planner.entries import entry_axes, feature_axes, in_place, rivals
 from restride.planner.plan import Launch, Plan, Tiling
-from restride.planner.sorting import MAX_SORTING_WARPS, plan_runs
+from restride.planner.sorting import MAX_SORTING_WARPS, plan_sort
 from restride.planner.tiles import staging_capacity, staging_warps, threads
 
 MIN_PIECE_TARGET = 32  # lines of memory; on fewer, even the totals of pieces queue up
@@ -30,7 +30,7 @@ def scan_tiling(backend: Backend, transfer: Transfer) -> Tiling | None:
 
 def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
     """Lines share their index: sort it once, then put each line in key order on chip, and scan its runs."""
-    runs, entries = plan_runs(plan, transfer, dense=True), entry_axes(transfer)
+    runs, entries = plan_sort(plan, transfer, dense=True), entry_axes(transfer)
     line = runs.order.strided(dense_strides(transfer.shape, entries[:-1]))
     launch = Launch(
         "scanned",

@@ -73,7 +73,7 @@ class Launch:
     @property
     def column_tiles(self) -> int:
         """That have programs of their own."""
-        return 1 if self.template == "whole_rows" else ceil_div(self.column_count, self.tiling.width)
+        return 1 if self.template in ("whole_rows", "dots") else ceil_div(self.column_count, self.tiling.width)
 
     def piece_rows(self) -> list[int]:
         transfer = self.transfer

@@ -8,7 +8,7 @@ from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.dtypes import accumulator
 from restride.ir.simplify import lanes
 from restride.ir.symbols import largest
-from restride.ir.transfer import Transfer, View, dense_strides
+from restride.ir.transfer import Sorted, Transfer, View, dense_strides
 from restride.planner.entries import (
     column_axes,
     entry_axes,
@@ -18,7 +18,7 @@ from restride.planner.entries import (
     rivals,
 )
 from restride.planner.plan import Launch, Plan, Tiling
-from restride.planner.sorting import Runs, plan_runs
+from restride.planner.sorting import plan_sort
 from restride.planner.tiles import covering_width, threads
 
 UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors
@@ -27,10 +27,11 @@ TOTALS_PER_ENTRY = 16  # bytes of partial totals
 SCRATCH_ALLOWANCE = 16 << 20  # bytes, whatever the index: with less, chunks get long enough to hold a call up
 
 
-def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
+def plan_segments(plan: Plan, transfer: Transfer, dense: bool, tiling: Tiling | None = None, depth: int = 0) -> None:
     """Sort the entries by key; then each owner combines its run, with help if that is long."""
-    backend, entries, tiling = plan.backend, entry_axes(transfer), _tiling(transfer, plan.backend)
-    runs, chunk = plan_runs(plan, transfer, dense), _chunk_length(transfer, backend)
+    backend, entries = plan.backend, entry_axes(transfer)
+    tiling, depth = tiling or _tiling(transfer, backend), depth or backend.segments.depth
+    runs, chunk = transfer.sorted or plan_sort(plan, transfer, dense), _chunk_length(transfer, backend)
     transfer = transfer if dense else in_place(plan, transfer)
     launch = Launch(
         "segments",
@@ -38,8 +39,8 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool) -> None:
         transfer,
         tiling,
         numbers={"owner_count": owner_count(transfer)},
-        options={"chunk": chunk, "depth": backend.segments.depth if transfer.is_arithmetic else 1},
-        rows=owner_count(transfer) if dense else transfer.count(entries),
+        options={"chunk": chunk, "depth": depth if transfer.is_arithmetic else 1},
+        rows=owner_count(transfer) * _rows_each(transfer, tiling) if dense else transfer.count(entries),
     )
     levels, reach = _chunks(plan, launch, runs, chunk) if transfer.is_arithmetic else ([], 0)
     views = {**runs._asdict(), **{f"level{number}": level for number, level in enumerate(levels, 1)}}
@@ -61,6 +62,11 @@ def _tiling(transfer: Transfer, backend: Backend) -> Tiling:
     return Tiling(entries, columns, elements // width, width, rule.warps)
 
 
+def _rows_each(transfer: Transfer, tiling: Tiling) -> int:
+    """Of the tile, for each owner or chunk. Only a product has features among its rows."""
+    return transfer.count(axis for axis in feature_axes(transfer) if axis in tiling.rows)
+
+
 def _chunk_length(transfer: Transfer, backend: Backend) -> int:
     """Very wide rows take longer chunks, which keeps their partial totals in proportion to the index."""
     source_bytes = prod(transfer.shape) * accumulator(transfer.target.dtype).size
@@ -68,7 +74,7 @@ def _chunk_length(transfer: Transfer, backend: Backend) -> int:
     return max(backend.chunk_length, power_above(ceil_div(source_bytes, budget)))
 
 
-def _chunks(plan: Plan, segments: Launch, runs: Runs, chunk: int) -> tuple[list[View], int]:
+def _chunks(plan: Plan, segments: Launch, runs: Sorted, chunk: int) -> tuple[list[View], int]:
     """Combine long runs ahead of their owners. Returns the levels of partial totals, and the size of the largest.
 
     Note [Chunks]
@@ -81,7 +87,7 @@ def _chunks(plan: Plan, segments: Launch, runs: Runs, chunk: int) -> tuple[list[
     features = feature_axes(transfer)
     strides = dense_strides(transfer.shape, (transfer.axis, *features))
     levels: list[View] = []
-    length, longest, reach = transfer.count(segments.tiling.rows), rivals(transfer), 0
+    length, longest, reach = transfer.count(entry_axes(transfer)), rivals(transfer), 0
     options = {"chunk": chunk, "depth": min(plan.backend.chunk_depth, chunk)}
     while longest > 2 * chunk:
         length, longest = length // chunk, ceil_div(longest, chunk)
@@ -92,5 +98,6 @@ def _chunks(plan: Plan, segments: Launch, runs: Runs, chunk: int) -> tuple[list[
         levels.append(level)
         numbers = {**segments.numbers, "covered": chunk ** len(levels)}
         chunks = replace(segments, schedule="chunks", template="chunks", views=views, numbers=numbers)
-        plan.steps.append(replace(chunks, options=options, rows=length, reach=reach))
+        rows = length * _rows_each(transfer, segments.tiling)
+        plan.steps.append(replace(chunks, options=options, rows=rows, reach=reach))
     return levels, reach

@@ -1,12 +1,11 @@
 """Sorting an update's entries into one run per owner. See Note [Entries, owners and features]."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from restride.errors import Unsupported
 from restride.ir.arithmetic import INT32_LIMIT, ceil_div, power_below
 from restride.ir.dtypes import INT32, INT64
-from restride.ir.transfer import Transfer, View
+from restride.ir.transfer import Sorted, Transfer, View
 from restride.planner.entries import entry_axes, numbering, owner_count
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.tiles import flat_scalars
@@ -20,40 +19,35 @@ WARPS, MOVING_WARPS = 4, 8
 MAX_SORTING_WARPS = 4
 
 
-class Runs(NamedTuple):
-    keys: View  # sorted
-    order: View  # the entry at each sorted position
-    edges: View  # dense: where each owner's run starts, and the last ends; else where the run starting here ends
-
-
-def plan_runs(plan: Plan, transfer: Transfer, dense: bool) -> Runs:
-    """Check the index, sort it stably and find its runs, in scratch proportional to the index."""
-    backend, owners = plan.backend, owner_count(transfer)
+def plan_sort(plan: Plan, transfer: Transfer, dense: bool) -> Sorted:
+    """Check the index, sort it stably and find its runs, in scratch proportional to it unless they are kept."""
+    backend, owners, kept = plan.backend, owner_count(transfer), transfer.sorted
     entries = transfer.along(entry_axes(transfer))
     count = entries.count(range(entries.rank))
     if count > MAX_ENTRIES:
         raise Unsupported(f"this call must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
-    unsorted = plan.scratch(INT32 if owners < INT32_LIMIT else INT64, count)  # one more than the largest key fits too
+    dtype = INT32 if owners < INT32_LIMIT else INT64  # one more than the largest key fits too
+    unsorted = transfer.target.strided(()) if kept else plan.scratch(dtype, count)
     target = unsorted.strided(numbering(entries, range(entries.rank)))
     numbered = replace(entries, target=target, sources=(), base=None, scalar=None)
     plan.steps.append(Launch("keys", "keys", *flat_scalars(numbered, backend)))
 
     if count <= backend.max_counted_entries:
-        keys, order = plan.scratch(unsorted.dtype, count), plan.scratch(INT32, count)
+        keys, order = kept[:2] if kept else (plan.scratch(dtype, count), plan.scratch(INT32, count))
         ranks = _over("count", keys, count, COUNTED_TILE[0], unsorted=unsorted, order=order)
         plan.steps.append(replace(ranks, options={"window": COUNTED_TILE[1]}))
     else:
-        keys, order = _radix_sort(plan, unsorted, count, max((owners - 1).bit_length(), 1))
+        keys, order = _radix_sort(plan, unsorted, count, max((owners - 1).bit_length(), 1), kept)
 
     length = owners + 1 if dense else count
-    edges = plan.scratch(INT32, length)
+    edges = kept.edges if kept else plan.scratch(INT32, length)
     search = _over("edges", edges, length, WARPS * backend.warp_size, keys=keys)
     numbers = {"entry_count": count, "first_step": power_below(count)}
     plan.steps.append(replace(search, numbers=numbers, options={"dense": dense}))
-    return Runs(keys, order, edges)
+    return Sorted(keys, order, edges)
 
 
-def _radix_sort(plan: Plan, keys: View, count: int, bits: int) -> tuple[View, View]:
+def _radix_sort(plan: Plan, keys: View, count: int, bits: int, kept: Sorted | None) -> tuple[View, View]:
     """The sorted keys, and where each came from. Only the `bits` that a key can have are looked at.
 
     Note [Radix sort]
@@ -74,18 +68,31 @@ def _radix_sort(plan: Plan, keys: View, count: int, bits: int) -> tuple[View, Vi
     radix, (digits, window) = 1 << digit_bits, OFFSETS_TILES[tiles > OFFSETS_TILES[0][1]]
     ranked, bases = plan.scratch(INT32, tiles * height), plan.scratch(INT32, radix)
     ends, shifts = plan.scratch(INT32, tiles * radix), plan.scratch(INT32, tiles * radix)
-    moved, orders = plan.scratch(keys.dtype, count), [plan.scratch(INT32, count) for _ in range(min(passes, 2))]
+    turns = _turns(plan, keys, count, passes, kept)
+    entries: dict[str, View] = {}
     for number in range(passes):
+        moved, order = turns[number % 2]
         rank = _over("rank", ranked, count, height, warps, keys=keys, ends=ends)
         offsets = _over("offsets", bases, radix, digits, MOVING_WARPS, ends=ends, shifts=shifts)
-        views = {"keys": keys, "ranked": ranked, "bases": bases, "shifts": shifts, "order": orders[0]}
-        views |= {"entries": orders[1]} if number else {}
+        views = {"keys": keys, "ranked": ranked, "bases": bases, "shifts": shifts, "order": order, **entries}
         place = _over("place", moved, count, height, MOVING_WARPS, **views)
         numbers = {"radix": radix, "shift": number * digit_bits, "key_tiles": tiles}
         options = {"threads": lanes, "window": window}
         plan.steps += (replace(launch, numbers=numbers, options=options) for launch in (rank, offsets, place))
-        keys, moved, orders = moved, keys, orders[::-1]
-    return keys, orders[-1]
+        keys, entries = moved, {"entries": order}
+    return keys, order
+
+
+def _turns(plan: Plan, unsorted: View, count: int, passes: int, kept: Sorted | None) -> list[tuple[View, View]]:
+    """The keys and the order that passes write in turn. The second reuses the unsorted keys, unless they are kept."""
+    turns = []
+    for turn in range(min(passes, 2)):
+        if kept and turn == (passes - 1) % 2:
+            turns.append((kept.keys, kept.order))
+        else:
+            keys = unsorted if turn and not kept else plan.scratch(unsorted.dtype, count)
+            turns.append((keys, plan.scratch(INT32, count)))
+    return turns
 
 
 def _over(name: str, target: View, length: int, height: int, warps: int = WARPS, **views: View) -> Launch:

@@ -110,6 +110,17 @@ def _images(make: Maker) -> Tensor:
     return make.values(make.rows // 32, 8, 6, 10)
 
 
+def with_gradients(function: Callable[..., Tensor], reduce: str, make: Maker, dtype: torch.dtype) -> Tensor:
+    """`gather_reduce` or its like. An extreme is of two edges, so that a tie's shares are exact."""
+    size = 20 if reduce == "sum" else make.rows // 2
+    target = make.ids(size, make.rows) if reduce == "sum" else make.distinct(make.rows, make.rows) // 2
+    # All positive, since PyTorch shares an extreme of 0 with the zeros that it starts from. Products fit 8 bits.
+    x, weight = (terms.to(dtype).abs().clamp(min=1) for terms in (make.terms(20, make.width), make.terms(make.rows)))
+    result = function(x.requires_grad_(), make.ids(20, make.rows), target, size, weight.requires_grad_(), reduce)
+    grads = torch.autograd.grad(result, (x, weight), make.terms(size, make.width).to(dtype))
+    return torch.cat([tensor.detach().cpu().flatten() for tensor in (result, *grads)])
+
+
 CASES = (
     Case("gather", lambda m: (_table(m), 1, m.ids(m.width, m.rows, 40))),
     Case("gather", lambda m: (_table(m), 0, m.ids(m.rows, 40, m.width))),

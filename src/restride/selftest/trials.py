@@ -1,11 +1,13 @@
 """Trying the cases on a device, against PyTorch on the CPU."""
 
+import contextlib
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -14,11 +16,12 @@ from torch import Tensor
 import restride
 from restride.backends import detect
 from restride.backends.profile import Backend
+from restride.bench.fused import unfused
 from restride.bench.measure import determinism, logged, served_schedules
 from restride.dispatch import routing
 from restride.dispatch.invoke import attempt, by_pytorch
 from restride.errors import CompileFailed, Unsupported
-from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant
+from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant, with_gradients
 
 CPU = torch.device("cpu")
 ROWS, INTERPRETED_ROWS = 4160, 96  # on a device, enough for programs to race
@@ -38,21 +41,38 @@ def trials(backend: Backend, device: torch.device) -> dict[str, Callable[[], Ver
     operators = {case.operator: partial(_operator, case.operator, backend, device) for case in CASES}
     shared = {"copy_": _copy, "drop-in": _drop_in}
     overridden = {name: partial(_overridden, program, device) for name, program in shared.items()}
-    return {**operators, **overridden, "bad index": _bad_index}
+    return {**operators, "gather_reduce": partial(_fused, backend, device), **overridden, "bad index": _bad_index}
 
 
 def _operator(name: str, backend: Backend, device: torch.device) -> Verdict:
     verdict, rows = Verdict(), INTERPRETED_ROWS if backend.is_interpreted else ROWS
-    limits: Any = AS_IF_LARGE
-    large = replace(backend, **limits)
     for variant in VARIANTS:
         for number, case in enumerate((case for case in CASES if case.operator == name), 1):
             if case.only_floats and not variant.dtype.is_floating_point:
                 continue
             want = _expected(case, Maker(variant, CPU, rows))
-            with detect.choosing(large if variant.as_if_large else None), determinism(variant.deterministic, False):
+            with _as_in(variant, backend):
                 _judge(verdict, f"case {number}, {variant}", partial(_got, case, Maker(variant, device, rows)), want)
     return verdict
+
+
+def _fused(backend: Backend, device: torch.device) -> Verdict:
+    verdict, rows = Verdict(), INTERPRETED_ROWS if backend.is_interpreted else ROWS
+    floats = [variant for variant in VARIANTS if variant.dtype.is_floating_point]
+    for variant, reduce in zip(floats, cycle(("sum", "amax")), strict=False):
+        want = with_gradients(unfused, reduce, Maker(variant, CPU, rows), torch.float64).to(variant.dtype)
+        run = partial(with_gradients, restride.gather_reduce, reduce, Maker(variant, device, rows), variant.dtype)
+        with _as_in(variant, backend):
+            _judge(verdict, f"{reduce}, {variant}", run, want)
+    return verdict
+
+
+@contextlib.contextmanager
+def _as_in(variant: Variant, backend: Backend) -> Iterator[None]:
+    limits: Any = AS_IF_LARGE
+    large = replace(backend, **limits) if variant.as_if_large else None
+    with detect.choosing(large), determinism(variant.deterministic, False):
+        yield
 
 
 def _got(case: Case, make: Maker) -> Tensor:

@@ -121,7 +121,7 @@ def handed_back(name: str, reason: str) -> None:
             calls._tallies[name].add(False, reason)
 
 
-def served(call: Call, run: Callable[[], Tensor], rerun: Rerun) -> Tensor:
+def served(call: Call, run: Callable[[], Tensor], rerun: Rerun | None) -> Tensor:
     """`run` the call, and whatever the open records want beside it."""
     if thread.aside:
         return run()
@@ -131,14 +131,14 @@ def served(call: Call, run: Callable[[], Tensor], rerun: Rerun) -> Tensor:
         transfers = lower(call.operator, call.args, call.out).transfers
         program.least_bytes = sum(transfer.least_bytes() for transfer in transfers if 0 not in transfer.shape)
     expectation = seconds = difference = None
-    if (verify or compare) and not is_capturing(program.device):
+    if rerun and (verify or compare) and not is_capturing(program.device):
         with _trying(name):
             if verify:
                 expectation = Expectation(call, lower(call.operator, call.args, call.out).transfers, rerun)
             if compare:
                 seconds = rerun.seconds(program.device)
     result, verified = run(), False
-    if expectation:
+    if rerun and expectation:
         with _trying(name):
             problem, verified = expectation.problem(result.detach()), True
             difference = problem and Difference(name, program.schedule, rerun.described(), problem, users_line())

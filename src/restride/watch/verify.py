@@ -29,7 +29,7 @@ class Expectation:
 
     def __init__(self, call: Call, transfers: list[Transfer], rerun: Rerun) -> None:
         self._call, self._stock = call, rerun.prepared(rerun.stock)()
-        reductions = {t.update.reduction for t in transfers if t.update} | {"sum" for t in transfers if t.folds}
+        reductions = {t.update.reduction if t.update else "sum" for t in transfers if t.update or t.is_arithmetic}
         self._writes = WRITE.reduction in reductions and call.operator.name in COUNTS
         self._reduces = bool(reductions - {WRITE.reduction})
         inexact = self._stock.is_floating_point() or self._stock.is_complex()

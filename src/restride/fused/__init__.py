@@ -1,0 +1,1 @@
+"""`gather_reduce`: the one operator that PyTorch does not have."""

@@ -1,0 +1,76 @@
+"""The steps of `gather_reduce` as operators that torch.compile cannot see into. `ops/fused.py` has their arguments."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from restride.backends import detect
+from restride.dispatch import bounds, routing
+from restride.dispatch.call import Call
+from restride.dispatch.invoke import runner
+from restride.errors import Invalid
+from restride.fused import reference
+from restride.ops import CONTRACT, SORT, Operator
+from restride.ops.fused import runs_length
+from restride.runtime import private
+from restride.watch import record
+from restride.watch.rerun import Rerun
+
+library = torch.library.Library("restride", "FRAGMENT")
+library.define("sort(Tensor index, SymInt[] sizes) -> Tensor")
+library.define(
+    "contract(Tensor runs, Tensor? far, bool far_is_runs, Tensor[] factors, str rows, int tested, SymInt[] sizes, "
+    "ScalarType dtype, str? reduce) -> Tensor"
+)
+
+
+@private.hidden_from_dynamo
+def _sort(index: Tensor, sizes: list[int]) -> Tensor:
+    # A saved `Segments` may be loaded anywhere.
+    if routing.is_disabled() or detect.for_device(index.device) is None:
+        return reference.sort(index, sizes)
+    return _run(SORT, (index, sizes), reference.sort)
+
+
+@private.hidden_from_dynamo
+def _contract(*args: Any) -> Tensor:
+    *_, tested, _, dtype, _ = args
+    if routing.is_disabled():
+        return reference.contract(*args).to(dtype)
+    # Other terms would tie in float64, so those calls have no exact result to be verified by.
+    return _run(CONTRACT, args, None if tested else reference.contract)
+
+
+def _run(operator: Operator, args: tuple[Any, ...], stock: Callable[..., Tensor] | None) -> Tensor:
+    try:
+        if routing.checks_all():
+            with record.aside():
+                bounds.check(operator, args, None)
+        call = Call(operator, args, None)
+    except Invalid as error:
+        raise ValueError(f"{operator.name}(): {error}") from None
+    if not record.OPEN:
+        return runner(call)()
+    return record.served(call, runner(call), Rerun(partial(_again, operator), stock, args, {}, None) if stock else None)
+
+
+def _again(operator: Operator, *args: Any) -> Callable[[], Tensor]:
+    return lambda: runner(Call(operator, args, None))()
+
+
+def _sort_traced(index: Tensor, sizes: Sequence[int]) -> Tensor:
+    return index.new_empty(runs_length(index.shape[0], sizes[0]), dtype=torch.int32)
+
+
+def _contract_traced(runs: Tensor, *args: Any) -> Tensor:
+    *_, sizes, dtype, _ = args
+    return runs.new_empty(sizes[1:], dtype=dtype)
+
+
+library.impl("sort", _sort, "CompositeExplicitAutograd")
+library.impl("contract", _contract, "CompositeExplicitAutograd")
+torch.library.register_fake("restride::sort", _sort_traced, lib=library)
+torch.library.register_fake("restride::contract", _contract_traced, lib=library)
