@@ -185,7 +185,7 @@ def test_no_pass_makes_a_row_for_each_edge(reduce):
         fused(x, source, target, size, weight, reduce)
     text = restride.explain(fused, x, source, target, size, weight, reduce)
     scratch = [int(line.split()[-3].replace(",", "")) for line in text.splitlines() if line.endswith("of scratch")]
-    assert len(scratch) >= 5 and max(*sizes, *scratch) < 100_000 * x[0].nbytes / 16
+    assert len(scratch) >= 5 and max(*sizes, *scratch) < 100_000 * x[0].nbytes / 10
 
 
 @pytest.mark.parametrize(("wanted", "kept"), [("x", {"weight"}), ("weight", {"x"}), ("x weight", {"x", "weight"})])

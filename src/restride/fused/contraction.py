@@ -87,10 +87,11 @@ class _Tracked(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         if grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
-        graph, factors, tests, shares = _as_sum(ctx)
-        swapped = [Factor(ctx.result.side, grads[0]), *shares]
-        if ctx.reduce in EXTREMES:  # these shares are as large as the gradient, so every edge would read twice as much
-            swapped = [Factor("target", grads[0] * shares[0].tensor)]
+        graph, factors, tests, divisor = _as_sum(ctx)
+        if divisor is not None and ctx.reduce in EXTREMES:  # as a factor, it would double what every edge reads
+            swapped = [Factor("target", grads[0] / divisor)]
+        else:
+            swapped = [Factor(ctx.result.side, grads[0]), *_shares(divisor)]
         found = [
             contract(graph, form, [*swapped, *factors[:n], *factors[n + 1 :]], tests) if wanted else None
             for n, (form, wanted) in enumerate(zip(ctx.forms, ctx.needs_input_grad, strict=False))
@@ -99,7 +100,8 @@ class _Tracked(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        graph, factors, tests, shares = _as_sum(ctx)
+        graph, factors, tests, divisor = _as_sum(ctx)
+        shares = _shares(divisor)
         parts = [
             contract(graph, ctx.result, [Factor(form.side, tangent), *factors[:n], *factors[n + 1 :], *shares], tests)
             for n, (form, tangent) in enumerate(zip(ctx.forms, tangents, strict=False))
@@ -108,19 +110,23 @@ class _Tracked(torch.autograd.Function):
         return sum(parts[1:], parts[0])
 
 
-def _as_sum(ctx: Any) -> tuple[Graph, list[Factor], list[Factor], list[Factor]]:
-    """A recorded call's graph and factors, and the tests and the constant factors that make it a sum."""
+def _as_sum(ctx: Any) -> tuple[Graph, list[Factor], list[Factor], Tensor | None]:
+    """A recorded call's graph and factors, and the tests and each target's divisor that make it a sum."""
     target_runs, source, result, *tensors = ctx.saved_tensors
     graph, saved = Graph(target_runs, source, *ctx.graph), list(map(Factor, ctx.sides, tensors))
     factors, tests = saved[: len(ctx.forms)], saved[len(ctx.forms) :]
     if ctx.reduce == "sum":
-        return graph, factors, tests, []
+        return graph, factors, tests, None
     edges = target_runs[3 * section_length(graph.edges) :]
     counts, accumulator = edges[1:] - edges[:-1], torch.promote_types(ctx.result.dtype, torch.float32)
     if ctx.reduce == "mean":
-        return graph, factors, tests, [Factor("target", counts.clamp(min=1).to(accumulator).reciprocal())]
+        return graph, factors, tests, counts.clamp(min=1).to(accumulator)
     tests = [Factor(side, tensor.detach()) for side, tensor in (*factors, ("target", result))]
     ties = contract(graph, ctx.result._replace(dtype=accumulator), (), tests)
-    # No edge reads the share of a target without any, but a second derivative would.
-    ties += (counts == 0).view(counts.shape[0], *[1] * (ties.dim() - 1))
-    return graph, factors, tests, [Factor("target", ties.reciprocal_())]
+    if torch.is_grad_enabled():  # no edge reads a target that has none, but a second derivative would divide by 0
+        ties += (counts == 0).view(counts.shape[0], *[1] * (ties.dim() - 1))
+    return graph, factors, tests, ties
+
+
+def _shares(divisor: Tensor | None) -> list[Factor]:
+    return [] if divisor is None else [Factor("target", divisor.reciprocal())]

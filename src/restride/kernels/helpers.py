@@ -95,6 +95,13 @@ def load_down(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def load_per_row(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """One number for each row. Loaded as a column, it would have a copy for each lane of a vector, as would all that
+    is worked out from it, and LLVM may keep them."""
+    return tl.load(flat(pointers), mask=flat(mask), other=0)[:, None]
+
+
+@triton.jit
 def convert(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """PyTorch's cast. bfloat16 goes by its bits, because the interpreter rounds it wrongly."""
     if values.dtype == tl.bfloat16:

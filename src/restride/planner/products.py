@@ -72,8 +72,10 @@ def _slab_bytes(transfer: Transfer, backend: Backend) -> int:
     far, line = transfer.product.far, backend.line_bytes
     if far is None or transfer.shape[0] < MIN_SLAB_REUSE * far.lengths[0]:
         return 0
-    slab = min(power_below(backend.cache_bytes // far.lengths[0]), MAX_SLAB_LINES * line)
-    cached = far.lengths[0] * transfer.count(feature_axes(transfer)) * transfer.target.dtype.size <= backend.cache_bytes
+    fitting = power_below(backend.cache_bytes // far.lengths[0])
+    # A narrow slab puts many owners in a warp, where all wait for the longest run. That costs as much as some misses.
+    slab = min(fitting if fitting > line else 2 * fitting, MAX_SLAB_LINES * line)
+    cached = transfer.count(feature_axes(transfer)) * transfer.target.dtype.size <= fitting
     return 0 if cached or slab < line else slab
 
 

@@ -45,6 +45,7 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool, tiling: Tiling | 
     levels, reach = _chunks(plan, launch, runs, chunk) if transfer.is_arithmetic else ([], 0)
     views = {**runs._asdict(), **{f"level{number}": level for number, level in enumerate(levels, 1)}}
     options = {**launch.options, "dense": dense, "levels": len(levels), "chained_loops": backend.chained_loops}
+    options["level_depth"] = backend.segments.depth  # few runs get there, but all would pay for the registers of more
     plan.steps.append(replace(launch, views=views, options=options, reach=reach))
 
 
