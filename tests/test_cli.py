@@ -9,7 +9,7 @@ import torch
 from harness import DEVICE, python, served
 
 import restride
-from restride.bench import measure, pairs, report, skew
+from restride.bench import fused, measure, pairs, report, skew
 from restride.bench.case import Case
 from restride.bench.chart import draw
 from restride.cli import main
@@ -133,6 +133,17 @@ def test_the_skew_sweeps_cases_pass_their_own_check(kind, monkeypatch):
         with restride.use(min_bytes=0), served():
             assert measure.is_right(case, measure.error(case, case.call(*case.args), want))
     assert case.args[1].unique().numel() == 1
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", [name for name in fused.FUSED if not name.endswith(("experts", "pooled", "fused"))])
+def test_each_contender_of_a_fused_case_gives_its_result(name, monkeypatch):
+    monkeypatch.setattr(fused, "NODES", 6)
+    monkeypatch.setattr(fused, "EDGES", 20)
+    case = fused.FUSED[name]()
+    want = measure.expected(case)
+    with served():
+        assert all(measure.is_right(case, measure.error(case, call(*case.args), want)) for call in case.own.values())
 
 
 def test_one_wrong_element_or_a_stalled_sum_is_not_right():

@@ -9,7 +9,7 @@ import torch
 from catalogue import edges, fused
 from harness import DEVICE, assert_same, ids, logged, profile, python, rand, served
 from test_gather_reduce import check
-from test_graphs import BACKEND
+from test_graphs import BACKEND, whole_graph
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import restride
@@ -80,6 +80,7 @@ WRONG = [
     ("x", lambda a: [1.0], TypeError, "must be a Tensor"),
     ("x", lambda a: a["x"].long(), TypeError, "not torch.int64"),
     ("x", lambda a: a["x"].sum(), ValueError, "0-d"),
+    ("x", lambda a: a["x"][:1].expand(2**31, 2, 4), ValueError, "fewer than 2**31 rows"),
     ("source", lambda a: a["source"].tolist(), TypeError, "Tensor or restride.Segments, not list"),
     ("source", lambda a: a["source"].float(), TypeError, "int32 or int64"),
     ("source", lambda a: a["source"][None], ValueError, "1-D"),
@@ -216,6 +217,17 @@ def test_one_whole_graph_serves_every_size(form, reduce):
         with served():
             torch.testing.assert_close(fused(x, *ends, *rest, function=compiled), want)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("function", [plain, sorting_inside])
+def test_a_graph_may_choose_its_edges_by_a_mask(function):
+    def chosen(x, source, target, size, weight, reduce):
+        return function(x, source[source != target], target[target != source], size, weight[source != target], reduce)
+
+    torch.compiler.reset()
+    arguments = drawn("mean")
+    with served():
+        torch.testing.assert_close(fused(*arguments, function=whole_graph(chosen)), fused(*arguments, function=chosen))
 
 
 @pytest.mark.profiles

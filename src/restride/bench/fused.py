@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,16 +40,16 @@ def forward(
     return Case(unfused, args, moved, sums=True, peers=("eager", "compile"), own=own)
 
 
-def graph(skew: str, kept: bool = True, features: tuple[int, ...] = (256,), **options: Any) -> Case:
-    source, target, dtype = SKEWS[skew](NODES, EDGES), SKEWS[skew](NODES, EDGES), options.get("dtype", F32)
+def graph(
+    skew: str, kept: bool = True, features: tuple[int, ...] = (256,), dtype: torch.dtype = F32, reduce: str = "sum"
+) -> Case:
+    source, target = SKEWS[skew](NODES, EDGES), SKEWS[skew](NODES, EDGES)
     x, weight = rand(NODES, *features, dtype=dtype), rand(EDGES, *features[:-1], dtype=dtype)
-    case = forward(x, source, target, NODES, weight, options.get("reduce", "sum"), kept)
-    if kept and not options and len(features) == 1:
-        case.own["sparse"], case.peers = (
-            partial(_times, _as_csr(source, target, weight)),
-            ("eager", "compile", "sparse"),
-        )
-    return case
+    case = forward(x, source, target, NODES, weight, reduce, kept)
+    if not kept or (x.dim(), dtype, reduce) != (2, F32, "sum"):
+        return case
+    own = {**case.own, "sparse": partial(_times, _as_csr(source, target, weight))}
+    return replace(case, peers=("eager", "compile", "sparse"), own=own)
 
 
 def gradient(position: int, reduce: str = "sum") -> Case:
@@ -68,6 +69,17 @@ def gradient(position: int, reduce: str = "sum") -> Case:
     return Case(
         backward(unfused, *case.args), case.args, case.moved, sums=True, reference=exact, peers=("eager",), own=own
     )
+
+
+def hub() -> Case:
+    """Half of all edges go to one node."""
+    x, source, target, _, weight, _ = graph("uniform", kept=False).args
+    return forward(x, source, target.where(ids(2, EDGES) == 0, NODES // 3), NODES, weight, "sum", kept=True)
+
+
+def small(nodes: int = 1024, edges: int = 8192) -> Case:
+    case = forward(rand(nodes, 64), ids(nodes, edges), ids(nodes, edges), nodes, rand(edges), "sum", kept=True)
+    return replace(case, peers=("eager",))
 
 
 def experts(tokens: int = 16_384, chosen: int = 8) -> Case:
@@ -97,6 +109,7 @@ def _times(matrix: Tensor, x: Tensor, *_: object) -> Tensor:
 FUSED: dict[str, Callable[[], Case]] = {
     **{f"fused.{skew}_kept": partial(graph, skew) for skew in SKEWS},
     **{f"fused.{skew}_sorting": partial(graph, skew, kept=False) for skew in SKEWS},
+    "fused.hub": hub,
     "fused.bf16": partial(graph, "zipf", dtype=BF16),
     "fused.amax": partial(graph, "zipf", reduce="amax"),
     "fused.heads": partial(graph, "zipf", features=(4, 64)),
@@ -108,4 +121,5 @@ FUSED: dict[str, Callable[[], Case]] = {
     "fused.amax_gradient": partial(gradient, 0, "amax"),
     "fused.experts": experts,
     "fused.pooled": pooled,
+    "small.fused": small,
 }

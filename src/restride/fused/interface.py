@@ -88,7 +88,7 @@ def _ids_and_runs(name: str, index: Tensor | Segments) -> tuple[Tensor, Tensor |
 def _segments(target: Tensor, size: int) -> Tensor:
     _require_plain(target)
     _require_ids("target", target)
-    if size < 0 or size >= INT32_LIMIT:
+    if not (private.holds(size >= 0) and private.holds(size < INT32_LIMIT)):
         raise ValueError(f"argument 'size' must be from 0 to 2**31 - 1, not {size}")
     return cast(Tensor, torch.ops.restride.sort(target, [size]))
 
@@ -121,6 +121,8 @@ def _gather_reduce(
     else:
         _require_ids("source", source)
         _require_edges("source", source, edges)
+        if not private.holds(x.shape[0] < INT32_LIMIT):
+            raise ValueError(f"argument 'x' must have fewer than 2**31 rows, not {x.shape[0]}")
     _require_size("source", source_runs, edges, x.shape[0], "the number of rows of 'x'")
     _require_size("target", target_runs, edges, size, "'size'")
 
@@ -158,12 +160,12 @@ def _require_ids(name: str, ids: Tensor) -> None:
 
 
 def _require_edges(name: str, tensor: Tensor, edges: int, context: str = "") -> None:
-    if tensor.shape[0] != edges:
+    if not private.holds(tensor.shape[0] == edges):
         raise ValueError(f"{context}argument {name!r} must be as long as 'target', {edges}, not {tensor.shape[0]}")
 
 
 def _require_size(name: str, runs: Tensor | None, edges: int, size: int, what: str) -> None:
-    if runs is not None and runs.shape[0] != runs_length(edges, size):
+    if runs is not None and not private.holds(runs.shape[0] == runs_length(edges, size)):
         own = runs.shape[0] - runs_length(edges, 0)
         raise ValueError(f"argument {name!r} is Segments of size {own}, and {what} is {size}")
 

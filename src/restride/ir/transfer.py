@@ -72,7 +72,7 @@ class Product(NamedTuple):
 
     rows: tuple[Row, ...]  # for each source, what its coordinate on the special axis is
     tested: int = 0
-    far: Index | None = None  # with one stride, for the special axis
+    far: Index | None = None  # with one stride, for the special axis; its bound fits 32 bits
 
 
 Edge = Literal["constant", "reflect", "replicate", "circular", "reversed"]

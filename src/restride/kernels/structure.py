@@ -146,7 +146,7 @@ class Arguments:
             views["choices"] = transfer.mask.view
         if product := transfer.product:
             views["far_ids"] = product.far and product.far.view
-            self._options |= {"rows": product.rows, "tested": product.tested}
+            self._options |= {"factors": product.rows, "tested": product.tested}
         if transfer.base and transfer.base.slot == ZEROS:
             self._options["blank"] = True
         if not launch.from_table:

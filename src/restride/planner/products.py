@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from restride.backends.profile import Backend
-from restride.ir.arithmetic import INT32_LIMIT, power_above, power_below
-from restride.ir.dtypes import INT32, INT64
+from restride.ir.arithmetic import power_above, power_below
+from restride.ir.dtypes import INT32
 from restride.ir.simplify import lanes, simplify
 from restride.ir.transfer import VECTOR_BYTES, Index, Row, Transfer, View, dense_strides
 from restride.planner.entries import column_axes, feature_axes
@@ -31,7 +31,7 @@ def _with_far_ids_arranged(plan: Plan, transfer: Transfer) -> Transfer:
     assert product is not None and transfer.sorted is not None
     if not (far := product.far):
         return transfer
-    arranged = plan.scratch(INT32 if far.lengths[0] < INT32_LIMIT else INT64, count)
+    arranged = plan.scratch(INT32, count)
     ids = Transfer((count,), arranged.strided((1,)), (), 0, (far,))
     plan.steps.append(Launch("arrange", "keys", *flat_scalars(ids, plan.backend), {"order": transfer.sorted.order}))
     return replace(transfer, product=product._replace(far=far._replace(view=arranged)))
@@ -57,13 +57,15 @@ def _with_weights_arranged(plan: Plan, transfer: Transfer) -> Transfer:
 def _owner_tiling(transfer: Transfer, backend: Backend) -> Tiling:
     rule, columns, count = backend.gathered, column_axes(transfer), lanes(transfer)
     length, size = transfer.count(columns), transfer.target.dtype.size
-    elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
-    width = covering_width(length, elements // rule.warps, elements)
+    per_warp = backend.warp_size * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
     slab = _slab_bytes(transfer, backend) // size
+    width = covering_width(length, per_warp, per_warp * (rule.warps if count > 1 else 1))
     width = min(width, slab or width)
+    # A program runs as long as its longest run, so it has more warps only where that brings few more owners.
+    warps = rule.warps if count > 1 and width >= per_warp else 1
     # Heads of less than a line are rows of their own beside each other, or a warp would use only part of each line.
     heads = [axis for axis in feature_axes(transfer) if axis not in columns and length * size < backend.line_bytes]
-    return Tiling((0, *heads), columns, elements // width, width, rule.warps, slabs=0 < slab < length)
+    return Tiling((0, *heads), columns, warps * per_warp // width, width, warps, slabs=0 < slab < length)
 
 
 def _slab_bytes(transfer: Transfer, backend: Backend) -> int:

@@ -83,6 +83,17 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def holds(condition: bool) -> bool:
+    """Of sizes. What depends on a traced tensor's values is taken as true, and asserted when the graph runs."""
+    if type(condition) is bool:
+        return condition
+    try:
+        torch._check(condition)
+    except RuntimeError:
+        return False
+    return True
+
+
 def assert_options(function: Any, asserts: bool) -> dict[str, bool]:
     """Asserts need `debug`, which would also check every integer operation for overflow."""
     import triton
