@@ -48,8 +48,8 @@ def graph(
     case = forward(x, source, target, NODES, weight, reduce, kept)
     if not kept or (x.dim(), dtype, reduce) != (2, F32, "sum"):
         return case
-    own = {**case.own, "sparse": partial(_times, _as_csr(source, target, weight))}
-    return replace(case, peers=("eager", "compile", "sparse"), own=own)
+    case.own["sparse"] = partial(_times, _as_csr(source, target, weight))
+    return replace(case, peers=("eager", "compile", "sparse"))
 
 
 def gradient(position: int, reduce: str = "sum") -> Case:

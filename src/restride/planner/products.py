@@ -91,9 +91,6 @@ def _per_entry(transfer: Transfer, backend: Backend) -> Launch:
     width = min(power_above(transfer.count(columns)), backend.warp_size * per_thread)
     height = threads(backend, rule) * rule.depth * per_thread // width
     tiling = Tiling(tuple(range(transfer.rank - len(columns))), columns, height, width, rule.warps)
-    views = transfer.sorted._asdict()
-    return (
-        Launch("dots", "dots", transfer, tiling, views)
-        if summed
-        else Launch("products", "products", transfer, tiling, views)
-    )
+    if summed:
+        return Launch("dots", "dots", transfer, tiling, transfer.sorted._asdict())
+    return Launch("products", "products", transfer, tiling, transfer.sorted._asdict())
