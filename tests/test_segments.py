@@ -11,6 +11,8 @@ from harness import DEVICE, assert_same, ids, logged, profile, python, rand, ser
 from test_gather_reduce import check
 from test_graphs import BACKEND, whole_graph
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
 import restride
 from restride import Segments, gather_reduce
@@ -222,12 +224,21 @@ def test_one_whole_graph_serves_every_size(form, reduce):
 @pytest.mark.parametrize("function", [plain, sorting_inside])
 def test_a_graph_may_choose_its_edges_by_a_mask(function):
     def chosen(x, source, target, size, weight, reduce):
-        return function(x, source[source != target], target[target != source], size, weight[source != target], reduce)
+        # The compiler cannot tell that these are as long. Inductor fails on one mask that is written out twice.
+        kept, same = source != target, source - target != 0
+        return function(x, source[kept], target[same], size, weight[kept], reduce)
 
     torch.compiler.reset()
     arguments = drawn("mean")
     with served():
         torch.testing.assert_close(fused(*arguments, function=whole_graph(chosen)), fused(*arguments, function=chosen))
+
+
+def test_the_compiler_knows_that_segments_are_as_long_as_their_ids():
+    """Inductor cannot slice by a length that it has lost sight of."""
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        chosen = torch.empty(9, dtype=torch.bool).nonzero()[:, 0]
+        assert statically_known_true(Segments(chosen, 5)._ids.shape[0] == chosen.shape[0])
 
 
 @pytest.mark.profiles

@@ -31,7 +31,8 @@ class Segments:
     def __init__(self, target: Tensor, size: int) -> None:
         self._size = integer("size", size)
         self._runs = torch.ops.restride.segments(*tensors(target=target), self._size)
-        self._ids: Tensor = self._runs[: target.shape[0]]
+        # Not a slice: where the length depends on values, torch.compile would lose sight of it behind a minimum.
+        self._ids: Tensor = self._runs.as_strided(target.shape, (1,))
 
     @property
     def size(self) -> int:
