@@ -16,7 +16,7 @@ BF16, F32, I32, U8, BOOL = torch.bfloat16, torch.float32, torch.int32, torch.uin
 NO_ATOMICS = {"atomic_types": frozenset()}
 SORTED = {**NO_ATOMICS, "max_owner_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
-TINY_RADIX = {"max_counted_entries": 0, "radix": Tile(warps=1, depth=8), "max_digit_bits": 1}
+TINY_RADIX = {"max_counted_entries": 0, "radix": Tile(warps=1, depth=2), "max_digit_bits": 1}
 LINES = {"min_line_entries": 0, "lines": Tile(warps=2, depth=2)}
 PIECES = {**LINES, "piece_length": 32, "line_bytes": 1}
 QUEUED = {"min_queue_length": 0, "samples": 32}

@@ -81,6 +81,15 @@ def test_kunlunxin_takes_four_inputs_to_a_launch():
 
 
 @pytest.mark.parametrize("name", SHIPPED)
+def test_only_profiles_with_a_recent_triton_get_the_sort_that_is_slow_to_compile(name):
+    def tile(count):
+        launches = plan(name, torch.index_put, meta(5000), (index(count),), meta(count), True)
+        return max(launch.tiling.height for launch in launches if launch.schedule == "rank")
+
+    assert (tile(40_000), tile(10**7)) == (1024, 4096 if name in ("nvidia", "amd") else 1024)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
 def test_no_plan_asks_for_more_than_its_profile_has(name):
     backend, text = replace(shipped(name), float64=True), ""
     for entry in (CATALOGUE | FULL_SIZE).values():
@@ -98,7 +107,7 @@ def test_no_plan_asks_for_more_than_its_profile_has(name):
 def test_amd_keeps_its_threads_to_a_program_in_warps_of_either_size():
     cdna = shipped("amd")
     assert (cdna.warp_size, cdna.max_warps, cdna.transposing) == (64, 16, Tile(4, 8))
-    assert cdna.with_warp_size(32).tiles == Backend(name="defaults").tiles
+    assert cdna.with_warp_size(32).tiles == Backend(name="defaults", radix=Tile(4, 32)).tiles
 
 
 @pytest.mark.parametrize("name", ["mthreads", "kunlunxin", "generic"])

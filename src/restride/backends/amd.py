@@ -3,7 +3,7 @@
 import torch
 
 from restride.backends.nvidia import has_cuda_device
-from restride.backends.profile import ATOMIC_TYPES, KIB, Backend, on_chip, triton_stream
+from restride.backends.profile import ATOMIC_TYPES, KIB, Backend, Tile, on_chip, triton_stream
 
 PROFILE = Backend(
     name="amd",
@@ -20,4 +20,5 @@ PROFILE = Backend(
     pointer_tables=True,
     device_asserts=True,
     chained_loops=True,
+    radix=Tile(warps=4, depth=32),
 ).with_warp_size(64)

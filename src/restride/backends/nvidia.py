@@ -50,4 +50,5 @@ PROFILE = Backend(
     device_asserts=True,
     chained_loops=True,
     gathers=Tile(warps=32, depth=4),  # a large tile finds more of a long axis in its own L1
+    radix=Tile(warps=4, depth=32),
 )

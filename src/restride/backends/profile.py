@@ -97,7 +97,7 @@ class Backend:
     totals: Tile = Tile(warps=16, depth=8)
     scanned: Tile = Tile(warps=4, depth=16)  # as for `staged`
     lines: Tile = Tile(warps=2, depth=8)  # the same
-    radix: Tile = Tile(warps=4, depth=32)  # `depth` is the most; a short index takes less
+    radix: Tile = Tile(warps=4, depth=8)  # Triton 3.0 takes minutes to compile a sort that is four times as deep
     segments: Tile = Tile(warps=2, depth=2)  # deeper, and 16-bit rows run short of registers
     gathered: Tile = Tile(warps=2, depth=4)  # the same, where each entry looks its row up
     owners: Tile = Tile(warps=4, depth=4)
