@@ -5,13 +5,27 @@ READY := .venv/.ready
 OLD := .venv/triton-3.0
 SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: demo test lint bench triton-3.0
+TORCHES := torch-2.9 torch-2.11
+TEST := -m pytest -q -n auto --maxprocesses 16
+
+.PHONY: demo test coverage versions lint bench triton-3.0 $(TORCHES)
 
 demo: $(READY)
 	$(BIN)/restride demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 16
+	$(BIN)/python $(TEST)
+
+coverage: $(READY)
+	$(BIN)/python $(TEST) --cov --cov-report term --cov-report html
+
+# The suite on the newest torch and on older ones, each with the Triton that it brings.
+versions: test $(TORCHES)
+
+$(TORCHES): torch-%:
+	$(PYTHON) -m venv .venv/$@
+	.venv/$@/bin/python -m pip install --no-compile 'torch==$*.*' -e '.[dev]'
+	.venv/$@/bin/python $(TEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -115,6 +115,14 @@ def launches_of(function, arguments, backend, deterministic=False):
     return launches
 
 
+def outcome(function, *args):
+    """The result, or the error."""
+    try:
+        return function(*args)
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        return error
+
+
 def bits(tensor):
     return (
         tensor.resolve_conj()

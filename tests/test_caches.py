@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -62,11 +61,10 @@ def test_reading_a_copy_on_write_tensor_leaves_it_shared_and_writing_does_not():
     assert torch.equal(original, before) and not torch.equal(lazy, before)
 
 
-def test_processes_share_a_cold_cache_and_repair_it(tmp_path):
+def test_the_cache_is_private_named_by_content_and_repaired(tmp_path):
     folder = tmp_path / "new" / "cache"
-    with ThreadPoolExecutor() as pool:
-        for done in pool.map(lambda _: python("-c", SCRIPT, RESTRIDE_CACHE_DIR=folder), range(3)):
-            assert done.returncode == 0, done.stderr
+    done = python("-c", SCRIPT, RESTRIDE_CACHE_DIR=folder)
+    assert done.returncode == 0, done.stderr
     [path] = folder.iterdir()
     source = path.read_text()
     assert path.name == f"{ast.parse(source).body[-1].name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"

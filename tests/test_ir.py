@@ -2,9 +2,11 @@
 
 import itertools
 import random
+from math import prod
 
-import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from restride.ir.arithmetic import division_constants
 from restride.ir.dtypes import DType
@@ -13,6 +15,10 @@ from restride.ir.transfer import Transfer, View, dense_strides
 from restride.ops.layouts import clone_strides
 
 HALF = DType("float16", 2)
+BELOW_2_31 = st.integers(0, 2**31 - 1) | st.sampled_from(
+    [2**n + d for n in range(31) for d in (-1, 0, 1)] + [2**31 - 1]
+)
+seeded = settings(max_examples=500, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 def byte_pairs(transfer):
@@ -25,18 +31,23 @@ def byte_pairs(transfer):
     )
 
 
-def test_simplifying_keeps_every_byte_in_place():
-    chance = random.Random(0)
-    for _ in range(500):
-        shape = tuple(chance.choice([1, 2, 3, 4, 8]) for _ in range(chance.randint(1, 3)))
-        axes = list(range(len(shape)))
-        order = chance.sample(axes, len(axes))
-        read = dense_strides([n + chance.choice([0, 0, 0, 2]) for n in shape], chance.choice([order, order, axes]))
-        source = View(1, HALF, tuple(stride * (chance.random() > 0.1) for stride in read), chance.choice([2, 4, 16]))
-        transfer = Transfer(shape, View(0, HALF, dense_strides(shape, order)), (source,))
-        simple = simplify(transfer)
-        assert byte_pairs(simple) == byte_pairs(transfer)
-        assert simple.source.dtype.size <= source.alignment
+@st.composite
+def copies(draw):
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 4, 8]), min_size=1, max_size=8).filter(lambda s: prod(s) <= 600))
+    orders = st.permutations(range(len(shape)))
+    order, padded = draw(orders), [n + draw(st.sampled_from([0, 0, 0, 2])) for n in shape]
+    read = dense_strides(padded, draw(st.just(order) | orders))
+    strides = tuple(stride * draw(st.sampled_from([1] * 9 + [0])) for stride in read)
+    source = View(1, HALF, strides, draw(st.sampled_from([16, 4, 2])))
+    return Transfer(tuple(shape), View(0, HALF, dense_strides(shape, order)), (source,))
+
+
+@seeded
+@given(copies())
+def test_simplifying_keeps_every_byte_in_place(transfer):
+    simple = simplify(transfer)
+    assert byte_pairs(simple) == byte_pairs(transfer)
+    assert simple.rank <= transfer.rank and simple.source.dtype.size <= transfer.source.alignment
 
 
 def test_a_dense_copy_in_any_order_becomes_one_axis_of_words():
@@ -45,11 +56,12 @@ def test_a_dense_copy_in_any_order_becomes_one_axis_of_words():
     assert (simple.shape, simple.target.dtype.name) == ((30,), "int64")
 
 
-@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 47, 641, 65535, 65536, 65537, 2**30 + 1, 2**31 - 1])
-def test_division_constants(divisor):
+@seeded
+@given(BELOW_2_31.filter(bool), BELOW_2_31)
+def test_division_constants(divisor, dividend):
     magic, shift = division_constants(divisor)
     top = (2**31 - 1) // divisor * divisor
-    for n in [0, divisor - 1, divisor, top - 1, top, 2**31 - 1, *random.Random(0).sample(range(2**31), 1000)]:
+    for n in (dividend, divisor - 1, divisor, top - 1, top, 2**31 - 1):
         assert (((n * (magic % 2**32) >> 32) + n) % 2**32) >> shift == n // divisor
 
 

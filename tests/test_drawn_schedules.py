@@ -1,0 +1,91 @@
+"""Each schedule, forced by its entry in the catalogue, on drawn layouts and ids; and faults for the draws to find."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import test_drawn_moves
+import test_drawn_updates
+import torch
+from catalogue import CATALOGUE
+from drawing import SEEDS, drawn_cases
+from harness import DEVICE, forget_plans, is_forced, logged
+
+from restride.dispatch import call
+from restride.ir import simplify
+from restride.runtime.launcher import Program
+
+
+def check(entry, draw):
+    """The schedules that ran."""
+    arguments = entry.build(
+        lambda *shape, dtype=torch.float32: draw.tensor(shape, dtype, writable=entry.in_place),
+        lambda bound, *shape, dtype=torch.int64: draw.ids(bound, shape, dtype),
+    )
+    with logged() as lines:
+        entry.check(arguments)
+    return lines[-1].partition(": ")[2]
+
+
+@pytest.mark.profiles
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_drawn_layouts(name, seed):
+    entry = CATALOGUE[name]
+    schedules = drawn_cases(partial(check, entry), 4, f"{name} {seed}")
+    assert entry.schedule in schedules or is_forced()
+
+
+def losing_a_stride_at_rank_4(patch, sort=simplify._sort):
+    def lossy(transfer):
+        transfer = sort(transfer)
+        source = transfer.source.strided((0, *transfer.source.strides[1:]))
+        return replace(transfer, sources=(source,)) if transfer.rank > 3 else transfer
+
+    patch.setattr(simplify, "_sort", lossy)
+
+
+def one_program_short(patch):
+    bind = call.planning.bind
+
+    def short(*args):
+        bound = bind(*args)
+        return bound._replace(programs=bound.programs - 1) if bound.programs > 1 else bound
+
+    patch.setattr(call.planning, "bind", short)
+
+
+def writing_a_byte_too_many(patch, run=Program.__call__):
+    def overrun(self, *args):
+        result = run(self, *args)
+        past = result.storage_offset() * result.itemsize + result.nbytes
+        result.untyped_storage()[past] = 0
+        return result
+
+    patch.setattr(Program, "__call__", overrun)
+
+
+def ignoring_deterministic_mode(patch):
+    make_plan = call.planning.make_plan
+    patch.setattr(call.planning, "make_plan", lambda transfers, backend, _: make_plan(transfers, backend, False))
+
+
+MOVES, UPDATES = test_drawn_moves, test_drawn_updates
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a planted fault may end the process's GPU context")
+@pytest.mark.parametrize(
+    ("plant", "check"),
+    [
+        (losing_a_stride_at_rank_4, partial(MOVES.check, MOVES.clone)),
+        (one_program_short, partial(MOVES.check, MOVES.gather)),
+        (writing_a_byte_too_many, partial(MOVES.check, MOVES.index_select)),
+        (ignoring_deterministic_mode, partial(UPDATES.check, "scatter")),
+    ],
+)
+def test_a_planted_fault_is_found(plant, check, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError):
+        drawn_cases(check, 200, 0, shrinks=False)
+    forget_plans()

@@ -1,0 +1,127 @@
+"""What goes wrong around a call: other processes, the disk, and memory."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from catalogue import CATALOGUE
+from harness import assert_same, bits, ids, profile, python, rand, served
+
+import restride
+from restride.dispatch import call, planning
+from restride.runtime import code_cache, compiler, launcher
+
+FORK = multiprocessing.get_context("fork")
+
+
+def repeat():
+    source = rand(5, 8)
+    with served():
+        assert_same(restride.repeat(source, 2, 2), source.repeat(2, 2))
+
+
+def forked(*targets):
+    """The exit codes of children that start at one moment."""
+    barrier = FORK.Barrier(len(targets))
+    children = [FORK.Process(target=lambda run=run: (barrier.wait(), run())) for run in targets]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    return [child.exitcode for child in children]
+
+
+def sixteen_at_once():
+    import triton  # noqa: F401, once for all of them
+
+    assert forked(*[repeat] * 16) == [0] * 16
+
+
+def after_a_killed_writer():
+    def killed():
+        with mock.patch.object(os, "replace", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+            repeat()
+
+    assert forked(killed) == [-signal.SIGKILL]
+    assert [path.suffix for path in code_cache.files()] == [".tmp"]
+    repeat()
+    assert [path.suffix for path in code_cache.files()] == [".py", ".tmp"]
+    assert code_cache.clear() == 2
+
+
+def on_a_full_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    repeat()
+    assert not code_cache.files()
+
+
+def after_a_fork():
+    repeat()
+    assert forked(repeat, lambda: restride.flip(rand(3, 4), [0])) == [0, 0]
+
+
+@pytest.mark.parametrize("scene", [sixteen_at_once, after_a_killed_writer, on_a_full_disk, after_a_fork])
+def test_a_cold_cache(scene, tmp_path):
+    """Under the interpreter everywhere, since a GPU context does not survive a fork."""
+    script = f"import test_faults; test_faults.{scene.__name__}()"
+    done = python("-c", script, RESTRIDE_CACHE_DIR=tmp_path / "cache", TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if entry.in_place])
+def test_with_no_memory_for_scratch_nothing_is_written(name):
+    entry = CATALOGUE[name]
+    arguments = entry.arguments()
+    before = bits(arguments[0])
+    torch.use_deterministic_algorithms(entry.deterministic)
+    refusing = mock.patch.object(launcher, "allocate", side_effect=torch.OutOfMemoryError)
+    with profile(**entry.limits), restride.use(min_bytes=0), refusing as allocate, served():
+        try:
+            entry.function(*arguments)
+        except torch.OutOfMemoryError:
+            assert torch.equal(bits(arguments[0]), before)
+        else:
+            assert not allocate.called
+    entry.check(arguments, entry.schedule)
+
+
+class Sly(str):
+    def __str__(self):
+        return "injected"
+
+    __repr__ = __str__
+
+
+NAMED = {
+    "scatter_reduce": lambda x, index: restride.scatter_reduce(x, 0, index, x, Sly("amax")),
+    "index_reduce": lambda x, index: restride.index_reduce(x, 0, index[:, 0], x, Sly("mean")),
+    "gather_reduce": lambda x, index: restride.gather_reduce(x, None, index[:, 0], 2, reduce=Sly("amin")),
+    "pad": lambda x, _: restride.pad(x, (1, 1), Sly("reflect")),
+}
+FORMATS_ITS_MODE = pytest.mark.xfail(strict=True, reason="it writes a subclass of str as that subclass prints itself")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[FORMATS_ITS_MODE] * (name == "pad")) for name in NAMED])
+def test_a_callers_text_never_reaches_a_kernel(name):
+    with profile(), served(), mock.patch.object(compiler, "compiled", wraps=compiler.compiled) as compiled:
+        NAMED[name](rand(6, 5), ids(2, 6, 5))
+    sources = [one.args[0].kernel.source for one in compiled.call_args_list]
+    assert sources and not any("injected" in source for source in sources)
+
+
+@pytest.mark.slow
+def test_100_000_shapes_take_bounded_memory():
+    source, blocks = rand(100_000), []
+    with profile(), mock.patch.object(launcher.Program, "__call__", lambda _, tensors, *rest: tensors[0]):
+        for length in range(1, 100_001):
+            restride.repeat(source[:length], 2)
+            if length % 50_000 == 0:
+                blocks.append(sys.getallocatedblocks())
+        assert len(call.PLANS) == call.PLANS.capacity // 2 and len(planning.RECIPES) < 10
+    assert blocks[1] - blocks[0] < 5000  # one for every tenth shape
