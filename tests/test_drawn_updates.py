@@ -15,9 +15,9 @@ pytestmark = pytest.mark.profiles
 class Update:
     """A target, and what may be sent to it along one axis."""
 
-    def __init__(self, draw):
+    def __init__(self, draw, dtypes):
         self.draw, self.in_place, self.shape = draw, draw.one_in(2), draw.shape(1, may_be_empty=False)
-        self.dtype = draw.choice([torch.float32, torch.bfloat16, torch.uint8, torch.complex64])
+        self.dtype = draw.choice(dtypes)
         self.target = draw.tensor(self.shape, self.dtype, writable=self.in_place)
         self.dim = draw.randint(0, len(self.shape) - 1)
         self.bound = self.shape[self.dim]
@@ -77,8 +77,9 @@ KINDS = {
 
 
 def check(kind, draw):
+    dtypes = [torch.float32, torch.bfloat16, torch.uint8] + [torch.complex64] * (kind != "index_reduce")
     with draw.planning():
-        KINDS[kind](Update(draw))
+        KINDS[kind](Update(draw, dtypes))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

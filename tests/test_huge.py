@@ -9,6 +9,8 @@ from catalogue import CATALOGUE
 from harness import DEVICE
 from torch.utils._pytree import tree_map_only
 
+# On a GPU, PyTorch refuses most pads of such a tensor, so there would be nothing to compare with.
+ENTRIES = [pair for pair in CATALOGUE.items() if DEVICE == "cpu" or not pair[1].operator.startswith("pad")]
 PARTS = 2  # each holds a buffer
 SPAN, ROOM = 4 * 2**31, 1 << 16  # bytes: to reach across, and for one operand's row
 PERIOD = 64 * ROOM  # all rows of an operand start at the same place in this, so that none lands on another's
@@ -32,7 +34,7 @@ def stretched(buffer, places, tensor):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_strides_past_2_to_the_31(part):
     buffer = torch.empty(SPAN + (MOST_ROWS + 1) * PERIOD, dtype=torch.uint8, device=DEVICE)
-    for name, entry in list(CATALOGUE.items())[part::PARTS]:
+    for name, entry in ENTRIES[part::PARTS]:
         places = count()
         arguments = tree_map_only(torch.Tensor, partial(stretched, buffer, places), entry.arguments())
         assert next(places), name
