@@ -56,8 +56,10 @@ def after_a_killed_writer():
 
 def on_a_full_disk():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     repeat()
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)  # coverage has yet to write its data
     assert not code_cache.files()
 
 
