@@ -83,6 +83,14 @@ class Draw:
 
         return self.laid_out(make, shape)
 
+    def count_along(self, tensor, dim):
+        """How many ids a call on that axis has room for."""
+        return min(self.choice(self.lengths), max(4 * self.elements * tensor.shape[dim] // tensor.numel(), 1))
+
+    def shared_ids(self, bound, shape):
+        """Perhaps the same along some axes."""
+        return self.ids(bound, [self.choice([n, n, 1]) for n in shape]).expand(shape)
+
     def broadcasting(self, shape):
         return [self.choice([n, n, 1]) for n in shape[self.choice([0, 0, self.randint(0, len(shape))]) :]]
 

@@ -18,7 +18,7 @@ def looked_up(draw):
     """A source, one of its axes, and how many ids the result has room for."""
     source = draw.tensor(draw.shape(1, may_be_empty=False))
     dim = draw.randint(0, source.dim() - 1)
-    return source, dim, min(draw.choice(draw.lengths), max(4 * draw.elements * source.shape[dim] // source.numel(), 1))
+    return source, dim, draw.count_along(source, dim)
 
 
 def index_select(draw):
@@ -34,7 +34,7 @@ def index_select(draw):
 def gather(draw):
     source, dim, count = looked_up(draw)
     shape = [count if axis == dim else draw.choice([n, n, max(n - 1, 1)]) for axis, n in enumerate(source.shape)]
-    return torch.gather, source, dim, draw.ids(source.shape[dim], [draw.choice([n, n, 1]) for n in shape]).expand(shape)
+    return torch.gather, source, dim, draw.shared_ids(source.shape[dim], shape)
 
 
 def repeat(draw):

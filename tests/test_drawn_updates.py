@@ -21,7 +21,7 @@ class Update:
         self.target = draw.tensor(self.shape, self.dtype, writable=self.in_place)
         self.dim = draw.randint(0, len(self.shape) - 1)
         self.bound = self.shape[self.dim]
-        self.count = min(draw.choice(draw.lengths), max(4 * draw.elements * self.bound // self.target.numel(), 1))
+        self.count = draw.count_along(self.target, self.dim)
         self.sent = [*self.shape[: self.dim], self.count, *self.shape[self.dim + 1 :]]
 
     def operator(self, name, **keyword):
@@ -36,7 +36,7 @@ class Update:
     def full(self):
         """An id for each element, or for nearly each, perhaps shared along some axes."""
         shape = [self.draw.choice([n, n, max(n - 1, 1)]) for n in self.sent]
-        return self.draw.ids(self.bound, [self.draw.choice([n, n, 1]) for n in shape]).expand(shape)
+        return self.draw.shared_ids(self.bound, shape)
 
     def source(self, shape=None):
         return self.draw.tensor(self.sent if shape is None else shape, self.dtype)

@@ -9,6 +9,8 @@ from catalogue import CATALOGUE
 from harness import DEVICE
 from torch.utils._pytree import tree_map_only
 
+from restride.ir.arithmetic import ceil_div
+
 # On a GPU, PyTorch refuses most pads of such a tensor, so there would be nothing to compare with.
 ENTRIES = [pair for pair in CATALOGUE.items() if DEVICE == "cpu" or not pair[1].operator.startswith("pad")]
 PARTS = 2  # each holds a buffer
@@ -25,7 +27,7 @@ def stretched(buffer, places, tensor):
     if not 0 < steps <= MOST_ROWS or 0 in strides:
         return tensor
     assert strides[axis] * tensor.itemsize <= ROOM
-    strides[axis] = -(-min(2**31 * tensor.itemsize, SPAN) // (steps * PERIOD)) * PERIOD // tensor.itemsize
+    strides[axis] = ceil_div(min(2**31 * tensor.itemsize, SPAN), steps * PERIOD) * PERIOD // tensor.itemsize
     start = next(places) * ROOM // tensor.itemsize
     return buffer.view(tensor.dtype).as_strided(tensor.shape, strides, start).copy_(tensor)
 

@@ -11,6 +11,7 @@ from harness import LAYOUTS, WRITABLE, forget_plans, profile
 from torch.utils._pytree import tree_map_only
 
 import restride
+from restride.bench.measure import determinism
 from restride.runtime import compiler
 from restride.runtime.launcher import Program
 
@@ -30,10 +31,8 @@ CHANGES += [changing(is_index, torch.Tensor.int), changing(torch.is_floating_poi
 
 @contextlib.contextmanager
 def deterministic():
-    torch.use_deterministic_algorithms(True)
-    with restride.use(min_bytes=0):
+    with determinism(True, fills=True), restride.use(min_bytes=0):
         yield
-    torch.use_deterministic_algorithms(False)
 
 
 def launches(entry, arguments, setting):
