@@ -40,6 +40,7 @@ def sixteen_at_once():
     import triton  # noqa: F401, once for all of them
 
     assert forked(*[repeat] * 16) == [0] * 16
+    assert [path.suffix for path in code_cache.directory().iterdir()] == [".py"]
 
 
 def after_a_killed_writer():

@@ -4,6 +4,7 @@ import itertools
 import random
 from math import prod
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -56,13 +57,22 @@ def test_a_dense_copy_in_any_order_becomes_one_axis_of_words():
     assert (simple.shape, simple.target.dtype.name) == ((30,), "int64")
 
 
-@seeded
-@given(BELOW_2_31.filter(bool), BELOW_2_31)
-def test_division_constants(divisor, dividend):
+def assert_divides(divisor, dividends):
     magic, shift = division_constants(divisor)
     top = (2**31 - 1) // divisor * divisor
-    for n in (dividend, divisor - 1, divisor, top - 1, top, 2**31 - 1):
+    for n in (0, *dividends, divisor - 1, divisor, top - 1, top, 2**31 - 1):
         assert (((n * (magic % 2**32) >> 32) + n) % 2**32) >> shift == n // divisor
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 47, 641, 65535, 65536, 65537, 2**30 + 1, 2**31 - 1])
+def test_division_constants(divisor):
+    assert_divides(divisor, random.Random(0).sample(range(2**31), 1000))
+
+
+@seeded
+@given(BELOW_2_31.filter(bool), BELOW_2_31)
+def test_division_by_any_divisor(divisor, dividend):
+    assert_divides(divisor, [dividend])
 
 
 def test_clone_strides_are_pytorchs():
