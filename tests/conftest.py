@@ -4,6 +4,7 @@ Tests marked `profiles` also run under each other vendor's profile; without `--f
 The interpreter then also leaves out those marked `slow`, and most of those marked `sampled`.
 """
 
+import fcntl
 import os
 import tempfile
 import zlib
@@ -95,11 +96,20 @@ def route(request):
         yield
 
 
+@pytest.fixture
+def much_memory():
+    """One worker at a time may take many gigabytes."""
+    with open(os.path.join(os.environ["RESTRIDE_CACHE_DIR"], "memory.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
     """Seed each test, spoil every new buffer so that an unwritten element shows, and leave nothing switched on."""
     import restride
-    from restride.dispatch import call
+    from restride.dispatch import call, registration
     from restride.runtime import launcher
 
     allocate = launcher.allocate
@@ -114,4 +124,5 @@ def isolated(monkeypatch):
     torch.manual_seed(0)
     yield
     restride.disable()
+    registration.withdraw()
     torch.use_deterministic_algorithms(False)

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import os
 import weakref
 from unittest import mock
 
@@ -11,6 +12,7 @@ from harness import LAYOUTS, check_move, ids, python, rand
 
 import restride
 from restride.dispatch import call, planning
+from restride.runtime import building, code_cache
 from restride.runtime.plan_cache import PlanCache
 
 SCRIPT = """
@@ -77,5 +79,57 @@ def test_the_cache_is_private_named_by_content_and_repaired(tmp_path):
 
 def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path):
     (tmp_path / "file").write_text("")
-    done = python("-c", SCRIPT, RESTRIDE_CACHE_DIR=tmp_path / "file" / "cache")
+    closed = tmp_path / "file" / "cache"
+    done = python("-c", SCRIPT, RESTRIDE_CACHE_DIR=closed, TRITON_CACHE_DIR=closed)
     assert done.returncode == 0, done.stderr
+
+
+def test_triton_is_lent_a_cache_if_it_cannot_write_its_own(tmp_path):
+    (closed := tmp_path / "file").write_text("")
+    script = """
+import argparse, os, compile_ahead
+from restride.runtime import compiler
+before, build = dict(os.environ), compiler.warmed_up
+compiler.warmed_up = lambda *args: compiler.with_any_cache(lambda: build(*args))
+compile_ahead.FULL_SIZE = compile_ahead.FUSED = {}
+compile_ahead.CATALOGUE = {"rows": compile_ahead.CATALOGUE["rows"]}
+compile_ahead.main(argparse.Namespace(profile="nvidia", target="sm_90", variant="narrow", everything=True, quick=False))
+assert os.environ == before
+"""
+    done = python("-c", script, TRITON_CACHE_DIR=closed, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0 and "ld.global" in done.stdout, done.stderr
+
+
+def test_without_a_home_nothing_lands_in_the_current_folder(tmp_path):
+    (spare := tmp_path / "spare").mkdir()
+    script = f"import os; os.path.expanduser = os.fspath  # as it does for such a user\n{SCRIPT}"
+    done = python(
+        "-c", script, cwd=tmp_path, RESTRIDE_CACHE_DIR=None, XDG_CACHE_HOME=None, TMPDIR=spare, TRITON_CACHE_DIR=spare
+    )
+    assert done.returncode == 0, done.stderr
+    assert list(tmp_path.iterdir()) == [spare] and list(spare.glob(f"restride-{os.geteuid()}/*.py"))
+
+
+@pytest.mark.parametrize("fault", ["open folder", "open file", "closed folder", "another's folder"])
+def test_the_gate_is_loaded_only_from_a_private_place(fault, tmp_path, monkeypatch, recwarn):
+    building.load()
+    built, folder, opened = building._built_in(code_cache.directory()), tmp_path / "cache", []
+    if fault == "closed folder":
+        folder.write_text("")
+    else:
+        code_cache.store(folder / built.name, built.read_bytes())
+    if fault.startswith("open"):
+        (folder if "folder" in fault else folder / built.name).chmod(0o777)
+    if fault == "another's folder":
+        if os.geteuid():
+            pytest.skip("only root can give a folder away")
+        os.chown(folder, 12345, -1)
+    # Compiling takes seconds, and loading a second gate would put up none.
+    compile_ = mock.Mock(side_effect=lambda command, **_: command[-1].write_bytes(b"new"))
+    monkeypatch.setattr(building.subprocess, "run", compile_)
+    monkeypatch.setattr(building, "_open", lambda path: opened.append((path.parent == folder, path.read_bytes())))
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(folder))
+    building.load.__wrapped__()
+    assert opened == [(fault == "open file", b"new")]
+    warned = any("Other users can write" in str(one.message) for one in recwarn)
+    assert warned == (fault in ("open folder", "another's folder"))

@@ -9,6 +9,7 @@ from harness import DEVICE, assert_same, ids, logged, profile, python, rand, ser
 
 import restride
 from restride.backends import detect
+from restride.dispatch import registration
 from restride.runtime import private
 
 
@@ -23,7 +24,8 @@ def ours():
 ALL = ["index_select", "repeat", "cat"]
 
 
-def test_enable_and_disable_restore_the_dispatcher():
+def test_enable_and_disable_restore_the_dispatcher(monkeypatch):
+    monkeypatch.setattr(registration, "has_other_threads", lambda: False)  # pytest-xdist has one
     table = torch._C._dispatch_dump_table("aten::index_select")
     assert ours() == []
     with warnings.catch_warnings():

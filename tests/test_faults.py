@@ -94,6 +94,25 @@ def test_with_no_memory_for_scratch_nothing_is_written(name):
     entry.check(arguments, entry.schedule)
 
 
+@pytest.mark.gpu
+def test_a_full_device_leaves_an_operand_untouched_in_python_and_in_the_gate():
+    target, index = rand(1000, 8), ids(1000, 2**22)
+    source, total = rand(1, 8).expand(len(index), 8), torch.cuda.get_device_properties(0).total_memory
+    with restride.use(min_bytes=0), restride.record() as calls:
+        for _ in range(2):  # the call that succeeds leaves its launches with the gate
+            before = target.clone()
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**22) / total)
+            try:
+                with pytest.raises(torch.OutOfMemoryError):
+                    target.index_reduce_(0, index, source, "prod")
+            finally:
+                torch.cuda.set_per_process_memory_fraction(1.0)
+            assert torch.equal(target, before)
+            target.normal_().index_reduce_(0, index, source, "prod").normal_()
+    assert calls["index_reduce"].served == 2 and not calls["index_reduce"].handed_back
+
+
 class Sly(str):
     def __str__(self):
         return "injected"
@@ -107,15 +126,22 @@ NAMED = {
     "gather_reduce": lambda x, index: restride.gather_reduce(x, None, index[:, 0], 2, reduce=Sly("amin")),
     "pad": lambda x, _: restride.pad(x, (1, 1), Sly("reflect")),
 }
-FORMATS_ITS_MODE = pytest.mark.xfail(strict=True, reason="it writes a subclass of str as that subclass prints itself")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[FORMATS_ITS_MODE] * (name == "pad")) for name in NAMED])
+@pytest.mark.parametrize("name", NAMED)
 def test_a_callers_text_never_reaches_a_kernel(name):
     with profile(), served(), mock.patch.object(compiler, "compiled", wraps=compiler.compiled) as compiled:
         NAMED[name](rand(6, 5), ids(2, 6, 5))
     sources = [one.args[0].kernel.source for one in compiled.call_args_list]
     assert sources and not any("injected" in source for source in sources)
+
+
+@pytest.mark.parametrize("kind", [int, float])
+def test_numbers_that_print_alike_share_no_plan(kind):
+    sly = type("Sly", (kind,), {"__repr__": lambda _: "injected"})
+    zeros, index = rand(1) * 0, ids(1, 1)
+    with served():
+        assert [restride.index_add(zeros, 0, index, zeros + 1, alpha=sly(n)).item() for n in (2, 3)] == [2, 3]
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ def test_asserts_that_do_nothing_are_found_out(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(
         "from restride.runtime import private\n"
         "private.assert_options = lambda *_: {}\n"
-        "private.interpreting = lambda _, original=private.interpreting: original(False)\n"
+        "private.interpreter = lambda _, original=private.interpreter: original(False)\n"
     )
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", "") + os.pathsep + str(tmp_path))
     assert main(["selftest", "--only", "bad index"]) == 1

@@ -18,6 +18,7 @@ import restride
 from restride.bench import inputs
 from restride.bench.case import Case, stored
 from restride.bench.report import Result, Timing
+from restride.dispatch import registration, routing
 from restride.runtime import gate
 
 GENERAL_PEERS = ("eager", "compile", "flaggems")
@@ -26,6 +27,15 @@ GEMS_FAMILY = re.compile("gather|scatter|index|embedding|repeat|tile|cat|stack|f
 MAX_COMPILED_INPUTS = 64  # torch.compile takes minutes over longer lists
 TURNS = 7
 SINGLE_PRECISION_ERROR = 1e-5  # allowed to any fp32 sum, since skew makes some runs far longer than the mean
+
+
+@contextlib.contextmanager
+def switched_on(**options: Any) -> Iterator[None]:
+    """`use`, which leaves nothing in front of the peers even if torch.compile or a model has started a thread."""
+    with restride.use(**options):
+        yield
+    if routing.active is None:
+        registration.withdraw()
 
 
 @contextlib.contextmanager
@@ -38,7 +48,7 @@ def implementation(name: str, case: Case, min_bytes: int | None = None) -> Itera
         torch.compiler.reset()
         yield torch.compile(case.call, dynamic=False)
     elif name == "restride":
-        with restride.use(min_bytes=min_bytes):
+        with switched_on(min_bytes=min_bytes):
             yield case.call
     else:
         gems = importlib.import_module("flag_gems")

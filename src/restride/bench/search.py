@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import restride
 from restride.backends import detect, tuning
 from restride.backends.profile import KIB, MIB, Backend, Tile
 from restride.bench import inputs, measure, probes
@@ -113,7 +112,7 @@ def _gain(before: Sequence[float], after: Sequence[float] | None) -> float:
 def _wall(call: Callable[..., Tensor], shapes: Sequence[tuple[Tensor, ...]], backend: Backend, min_bytes: int) -> float:
     """The best of a few runs through the shapes, each as new as the first. Their kernels and recipes are not."""
     wait, times = torch.get_device_module(inputs.device()).synchronize, []
-    with restride.use(min_bytes=min_bytes, backend=backend):
+    with measure.switched_on(min_bytes=min_bytes, backend=backend):
         for _ in range(1 + TURNS):
             PLANS.clear()
             gate.forget()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import restride
 from restride.bench import inputs
-from restride.bench.measure import determinism
+from restride.bench.measure import determinism, switched_on
 from restride.bench.models import Step, Switch
 from restride.bench.report import ModelResult
 
@@ -27,7 +27,7 @@ AS_NEAR = 1.05  # where other operators' roundings outweigh ours, the two distan
 def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tiny: bool = False) -> ModelResult:
     torch.manual_seed(0)
     step = build(tiny)
-    switch = step.rewritten or partial(restride.use, min_bytes=min_bytes)
+    switch = step.rewritten or partial(switched_on, min_bytes=min_bytes)
     with determinism(step.deterministic, fills=True):
         stock = _outcome(step)
         noise = _distance(_outcome(step), stock)

@@ -27,6 +27,8 @@ def run(options: argparse.Namespace) -> int:
     shipped = backend = detect.untuned(None, device)
     assert backend is not None
     path = tuning.path_for(backend, device_name(device))
+    if not path.is_absolute():
+        raise UserError("there is no home folder to save the rules in; name a folder in RESTRIDE_TUNING_DIR")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     check_output(path, options.force)
 

@@ -23,8 +23,10 @@ from restride.runtime.plan_cache import PlanCache
 
 logger = logging.getLogger("restride")
 
+MAX_INPUTS = 16384  # a join of so many takes about a second to plan
+
 # An entry weighs as many tensors as its call has: this holds some 5,000 ordinary signatures.
-PLANS: PlanCache[tuple[Operand, Program]] = PlanCache(capacity=16384)
+PLANS: PlanCache[tuple[Operand, Program]] = PlanCache(capacity=MAX_INPUTS)
 
 
 class Call:
@@ -110,6 +112,8 @@ def _describe(
     tensors, options = split_arguments(args)
     if not tensors:
         raise Invalid("there are no inputs")
+    if len(tensors) > MAX_INPUTS:
+        raise Unsupported(f"the call has {len(tensors):,} inputs, and the limit is {MAX_INPUTS:,}")
     # Taken first: if `out` is copy-on-write, this moves it.
     written = None if out is None else (out.shape, out.stride(), out.dtype, out.device, out.data_ptr() % VECTOR_BYTES)
     addresses = list(map(private.read_address, tensors))

@@ -62,25 +62,25 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
     inputs = split_arguments(given)[0]
     if out is not None and tracking.is_tracked((out, *inputs)):
         raise Invalid("out= is not differentiable")
-    if routing.checks_all() and operator.indexed:
+    if checked := routing.checks_all() and operator.indexed:
         with record.aside():
             bounds.check(operator, given, written)
     call = Call.fitting(operator, given, written)
     # A gradient that is not linear needs what the call overwrites.
     if written is not None and rule.forward and tracking.is_tracked(inputs):
         return written.copy_(repeating(operator.name, keyword)(written.clone(), *given[1:]))
-    run = partial(tracking.run, runner(call), rule, given, written, again)
+    run = partial(tracking.run, runner(call, checked), rule, given, written, again)
     if not record.OPEN:
         return run()
     named = keyword if out is None else {**keyword, "out": out}
     return record.served(call, run, Rerun(partial(partial, attempt, name), twin(name), args, named, written))
 
 
-def runner(call: Call) -> Callable[[], Tensor]:
+def runner(call: Call, checked: bool) -> Callable[[], Tensor]:
     """What runs the call. Any check comes at once, since a record may give the same index to PyTorch first."""
     if call.is_only_launches:
         return call.run
-    if call.needs_check and not routing.checks_all():  # which has looked already
+    if call.needs_check and not checked:
         with record.aside():
             bounds.check(call.operator, call.args, call.out)
     return record.aside()(call.run)  # the operators that a back end's replacement calls are PyTorch's own
@@ -138,12 +138,14 @@ def number(name: str, value: Any) -> complex:
     # As in torch, a NumPy scalar or a 0-d tensor will do, unless it wants a gradient.
     boxed = getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False)
     plain = value.item() if boxed else value
-    if not isinstance(plain, (int, float, complex)):
-        raise TypeError(f"argument {name!r} must be a number, not {type(value).__name__}")
-    return plain
+    for kind in (bool, int, float, complex):
+        if isinstance(plain, kind):
+            return kind(plain)  # and not a subclass; see `exactly`
+    raise TypeError(f"argument {name!r} must be a number, not {type(value).__name__}")
 
 
 def exactly(kind: type, name: str, value: Any) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"argument {name!r} must be a {kind.__name__}, not {type(value).__name__}")
-    return value
+    # A subclass prints as it likes, and what is printed becomes a plan's key and a kernel's text.
+    return str.__str__(value) if kind is str else value

@@ -15,7 +15,7 @@ from restride.ir.symbols import recipe_of
 from restride.ir.transfer import RESULT, VECTOR_BYTES, power_dividing
 from restride.kernels.emitter import bind
 from restride.ops import REPLACEABLE, Operator
-from restride.ops.operand import Lowering, Operand, require
+from restride.ops.operand import Lowering, Operand, limit_rank, require
 from restride.planner import make_plan
 from restride.runtime.launcher import Blueprint
 from restride.runtime.plan_cache import PlanCache
@@ -130,6 +130,7 @@ def _layouts(signature: Signature) -> Sequence[Layout]:
 
 def _operand(slot: int, layout: Layout) -> Operand:
     shape, strides, dtype, device, excess = layout
+    limit_rank(len(shape))
     return Operand(
         slot, tuple(shape), tuple(strides), dtype, power_dividing(VECTOR_BYTES, excess), device.type == "cpu"
     )

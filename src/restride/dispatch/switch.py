@@ -11,7 +11,7 @@ import torch
 
 from restride.backends import detect
 from restride.backends.detect import Choice
-from restride.dispatch import overrides, routing
+from restride.dispatch import registration, routing
 from restride.dispatch.routing import BY_DEFAULT, Routing
 from restride.ops import OPERATORS
 
@@ -65,18 +65,18 @@ def use(
     """`enable` for the length of a block. The setting before it comes back however the block ends."""
     rules, scope = _routing(include, exclude, min_bytes, check, backend), object()
     try:
-        with overrides.lock:
+        with registration.lock:
             _scopes[scope] = rules
             _apply()
         yield
     finally:
-        with overrides.lock:
+        with registration.lock:
             del _scopes[scope]
             _apply()
 
 
 def _set_innermost(rules: Routing | None) -> None:
-    with overrides.lock:
+    with registration.lock:
         _scopes[next(reversed(_scopes))] = rules
         _apply()
 
@@ -84,7 +84,7 @@ def _set_innermost(rules: Routing | None) -> None:
 def _apply() -> None:
     rules = next(reversed(_scopes.values()))
     if rules != routing.active:
-        overrides.install(rules)
+        registration.install(rules)
 
 
 def _routing(include: Names, exclude: Names, min_bytes: int | None, check: Check, choice: Choice) -> Routing | None:

@@ -46,19 +46,20 @@ def _contract(*args: Any) -> Tensor:
 
 def _run(operator: Operator, args: tuple[Any, ...], stock: Callable[..., Tensor] | None) -> Tensor:
     try:
-        if routing.checks_all():
+        if checked := routing.checks_all():
             with record.aside():
                 bounds.check(operator, args, None)
         call = Call(operator, args, None)
     except Invalid as error:
         raise ValueError(f"{operator.name}(): {error}") from None
+    run = runner(call, checked)
     if not record.OPEN:
-        return runner(call)()
-    return record.served(call, runner(call), Rerun(partial(_again, operator), stock, args, {}, None) if stock else None)
+        return run()
+    return record.served(call, run, Rerun(partial(_again, operator), stock, args, {}, None) if stock else None)
 
 
 def _again(operator: Operator, *args: Any) -> Callable[[], Tensor]:
-    return lambda: runner(Call(operator, args, None))()
+    return lambda: runner(Call(operator, args, None), routing.checks_all())()
 
 
 def _sort_traced(index: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from restride.errors import EmptyAxis, Invalid
+from restride.errors import EmptyAxis, Invalid, Unsupported
 from restride.ir.dtypes import DType
 from restride.ir.transfer import RESULT, VECTOR_BYTES, Transfer, View, dense_strides
 from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last
@@ -65,6 +65,11 @@ def require(condition: object, reason: str) -> None:
         raise Invalid(reason)
 
 
+def limit_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise Unsupported(f"a tensor has {rank} axes, and the limit is {MAX_RANK}")
+
+
 def wrap_axis(dim: int, rank: int) -> int:
     rank = max(rank, 1)
     require(-rank <= dim < rank, "dim is out of range")
@@ -114,7 +119,8 @@ def result_of(
 ) -> Operand:
     """`out` if it has the result's shape, or else a new tensor with axes laid out in `order`."""
     shape = tuple(shape)
-    require(len(shape) <= MAX_RANK and prod(shape) * dtype.itemsize < 2**63, "the result is too large")
+    limit_rank(len(shape))
+    require(prod(shape) * dtype.itemsize < 2**63, "the result is too large")
     if out is not None:
         require(out.dtype == dtype, "out has another dtype")
         require(all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)), "the written tensor is expanded")

@@ -25,9 +25,17 @@ SOURCES = Path(__file__).with_name("native")
 def load() -> ctypes.PyDLL | None:
     try:
         with contextlib.suppress(OSError):  # the cache may be read-only, full, or closed to programs
-            return _open(_built_in(code_cache.directory()))
-        with tempfile.TemporaryDirectory() as folder:
-            return _open(_built_in(Path(folder)))
+            (folder := code_cache.directory()).mkdir(mode=0o700, parents=True, exist_ok=True)
+            if code_cache.is_private(folder):
+                return _open(_built_in(folder))
+            warnings.warn(
+                f"Other users can write to {folder}, so restride loads no code from there, and builds its gate anew in "
+                "each process. Take that right from them, or name a folder of your own in RESTRIDE_CACHE_DIR.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        with tempfile.TemporaryDirectory() as spare:
+            return _open(_built_in(Path(spare)))
     except (OSError, subprocess.CalledProcessError) as error:
         errors = [line for line in (getattr(error, "stderr", None) or "").splitlines() if "error" in line]
         warnings.warn(
@@ -62,13 +70,11 @@ def _built_in(folder: Path) -> Path:
     stem = f"restride_gate_{_digest(repr((made_of, platform.libc_ver(), flags)).encode())}"
 
     def whole() -> Path | None:
-        return next(
-            (path for path in folder.glob(f"{stem}_*.so") if path.stem.endswith(_digest(path.read_bytes()))), None
-        )
+        ours = filter(code_cache.is_private, folder.glob(f"{stem}_*.so"))
+        return next((path for path in ours if path.stem.endswith(_digest(path.read_bytes()))), None)
 
     if path := whole():
         return path
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _alone_in(folder), tempfile.TemporaryDirectory() as workshop:
         if path := whole():
             return path
@@ -85,13 +91,12 @@ def _built_in(folder: Path) -> Path:
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     """The ranks of a job start together, and one build is enough. The lock dies with its process."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
         with contextlib.suppress(OSError):  # some network file systems lock no folders
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # or a child that was forked meanwhile keeps it
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _compiler() -> list[str]:

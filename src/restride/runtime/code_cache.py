@@ -6,28 +6,36 @@ import linecache
 import logging
 import os
 import re
+import stat
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from restride.kernels.emitter import Kernel
+from restride.runtime.locks import Lock
 
 OUR_FILES = re.compile(r"restride_\w+_[0-9a-f]{16}\.(py|so)(\.\w+\.tmp)?")
 
 logger = logging.getLogger("restride")
 
 _loaded: dict[str, Any] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def directory() -> Path:
     if chosen := os.environ.get("RESTRIDE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "restride")
+    homeless = home.startswith("~")
+    return Path(tempfile.gettempdir(), f"restride-{os.geteuid()}") if homeless else Path(home, "restride")
+
+
+def is_private(path: Path) -> bool:
+    """Whether only this user, or root, can have written it."""
+    status = path.stat()
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def files() -> list[Path]:
@@ -70,7 +78,7 @@ def _import(kernel: Kernel) -> Any:
 
 def store(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):
-        if path.read_bytes() == content:
+        if path.read_bytes() == content and is_private(path):
             return
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=".tmp")

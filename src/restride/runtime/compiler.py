@@ -1,7 +1,10 @@
 """Turning generated kernels into launches, once each, and remembering those that do not compile."""
 
+import os
+import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -11,6 +14,9 @@ from restride.ir.transfer import VECTOR_BYTES
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import BoundKernel
 from restride.runtime import code_cache, private
+from restride.runtime.locks import Lock
+
+Result = TypeVar("Result")
 
 
 class Compiled(NamedTuple):
@@ -21,6 +27,7 @@ class Compiled(NamedTuple):
 
 # A kernel that failed has its reason here.
 COMPILED: dict[tuple[object, ...], Compiled | str] = {}
+_environment_lock = Lock()
 
 
 def compiled(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, device: torch.device) -> Compiled:
@@ -29,9 +36,10 @@ def compiled(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, de
     key = code, bound.warps, bound.types, aligned, device, backend.device_asserts, backend.stream
     if (kernel := COMPILED.get(key)) is None:
         try:
-            kernel = (
-                _interpreted(bound, backend) if backend.is_interpreted else _compile(bound, aligned, backend, device)
-            )
+            if backend.is_interpreted:
+                kernel = _interpreted(bound, backend)
+            else:
+                kernel = with_any_cache(partial(_compile, bound, aligned, backend, device))
         except Exception as error:
             last_line = [type(error).__name__, *str(error).strip().splitlines()][-1]
             kernel = f"{bound.kernel.name} failed to compile: {last_line.strip()}"
@@ -40,6 +48,23 @@ def compiled(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, de
     if isinstance(kernel, str):
         raise CompileFailed(kernel)
     return kernel
+
+
+def with_any_cache(build: Callable[[], Result]) -> Result:
+    """Triton compiles nothing without a cache that it can write, so if need be it is lent a temporary one."""
+    try:
+        return build()
+    except OSError as error:
+        code_cache.logger.info("compiling in a temporary folder: %s", error)
+    with _environment_lock, tempfile.TemporaryDirectory() as spare:
+        before, os.environ["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR"), spare
+        try:
+            return build()
+        finally:
+            if before is None:
+                del os.environ["TRITON_CACHE_DIR"]
+            else:
+                os.environ["TRITON_CACHE_DIR"] = before
 
 
 def pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
@@ -74,10 +99,10 @@ def _compile(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, de
 
 
 def _interpreted(bound: BoundKernel, backend: Backend) -> Compiled:
-    function, warps, asserts = _function(bound), bound.warps, backend.device_asserts
+    function, warps, interpreting = _function(bound), bound.warps, private.interpreter(backend.device_asserts)
 
     def launch(programs: int, *arguments: Any) -> None:
-        with private.interpreting(asserts):
+        with interpreting():
             function[(programs,)](*arguments, num_warps=warps)
 
     return Compiled(launch)

@@ -11,13 +11,15 @@ import contextlib
 import ctypes
 import itertools
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from restride.backends.profile import Backend, Driver
-from restride.runtime import building, private
+from restride.runtime import building
 from restride.runtime.launcher import Program
+
+Place = tuple[str, str]  # an overload and a dispatch key
 
 
 class Verdict(NamedTuple):
@@ -29,25 +31,42 @@ class Verdict(NamedTuple):
 _numbers: dict[tuple[str, bool, str], int] = {}
 _fresh_numbers = itertools.count(1)
 _library: ctypes.PyDLL | None = None
+_places: list[Place] = []  # in the order that their gates were put up
 
 
 @contextlib.contextmanager
-def around(places: Iterable[tuple[str, str]], seed: int) -> Iterator[None]:
-    """Put a gate in front of the kernel that the block registers for each overload and dispatch key."""
+def around(places: Iterable[Place]) -> Iterator[None]:
+    """Put a gate in front of the kernel that the block registers at each place. It stands aside at first."""
     global _library
     _library = building.load()
     if _library:
         for overload, key in places:
             name, _, form = overload.partition(".")
-            _library.note_stock(f"aten::{name}".encode(), form.encode(), private.key_number(key))
-    yield
+            _library.note_stock(f"aten::{name}".encode(), form.encode(), key.encode())
+            _places.append((overload, key))
+    try:
+        yield
+    finally:
+        if _library:
+            _library.put_up()
+
+
+@contextlib.contextmanager
+def switching(places: Container[Place], seed: int) -> Iterator[None]:
+    """The block changes Python's settings to those that `seed` stands for. Gates at other places stand aside."""
     if _library:
-        _library.put_up(ctypes.c_uint64(seed))
+        _library.begin_switch()
+    try:
+        yield
+    finally:
+        if _library:
+            _library.end_switch(bytes(place in places for place in _places), ctypes.c_uint64(seed))
 
 
 def take_down() -> None:
     if _library:
         _library.take_down()
+        _places.clear()
 
 
 def declined(operator: str, reason: str) -> None:

@@ -1,8 +1,9 @@
 """Remembering by signature, in bounded memory."""
 
-import threading
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from restride.runtime.locks import Lock
 
 Value = TypeVar("Value")
 
@@ -15,7 +16,7 @@ class PlanCache(Generic[Value]):
         self._values: dict[Hashable, Value] = {}
         self._weights: dict[Hashable, int] = {}
         self._weight = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.get = self._values.get
 
     def __len__(self) -> int:

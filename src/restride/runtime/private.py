@@ -1,8 +1,7 @@
-"""Every use of a private name of torch or Triton, each with its public stand-in where one exists."""
+"""Every use of a private name of torch or Triton, each with what happens once it is gone."""
 
 import contextlib
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,9 +9,18 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from restride.errors import BadIndex
+from restride.errors import BadIndex, Unsupported
+from restride.runtime.locks import Lock
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:
+
+    class TorchDispatchMode:  # type: ignore[no-redef]
+        def __init__(self) -> None:
+            raise Unsupported("this torch has no TorchDispatchMode; restride.record() shows what a call does")
+
 
 __all__ = ["TorchDispatchMode"]
 
@@ -26,25 +34,28 @@ has_names: Callable[[Tensor], bool] | None = getattr(Tensor, "has_names", None)
 
 ARRIVING = ("stack", "stack.out", "embedding", "index_put_", "rot90", "_unsafe_index.Tensor", "masked_scatter_backward")
 
-_interpreter_lock = threading.RLock()
+_interpreter_lock = Lock()
 
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether its memory does not hold its values. Autograd's stand-ins for zeros have no memory at all."""
-    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    try:
+        zeros = tensor._is_zerotensor()
+    except AttributeError:
+        zeros = tensor.numel() > 0 and not (tensor.is_meta or read_address(tensor))
+    return zeros or tensor.is_conj() or tensor.is_neg()
 
 
 def is_ordinary(tensor: Tensor, key: str) -> bool:
     """Whether only autograd lies between an operator on `tensor` and the kernel at `key`: no mode, no transform."""
-    found = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
-    for name in (f"Autograd{key}", f"Autocast{key}", "ADInplaceOrView", "BackendSelect"):
-        with contextlib.suppress(RuntimeError):  # not every device has an autocast
-            found = found.remove(torch._C._dispatch_key_parse(name))
-    return bool(found.highestPriorityTypeId() == torch._C._dispatch_key_parse(key))
-
-
-def key_number(key: str) -> int:
-    return int(torch._C._dispatch_key_parse(key).value)
+    try:
+        found = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
+        for name in (f"Autograd{key}", f"Autocast{key}", "ADInplaceOrView", "BackendSelect"):
+            with contextlib.suppress(RuntimeError):  # not every device has an autocast
+                found = found.remove(torch._C._dispatch_key_parse(name))
+        return bool(found.highestPriorityTypeId() == torch._C._dispatch_key_parse(key))
+    except AttributeError:
+        return False  # and PyTorch takes the call
 
 
 def unregister(library: torch.library.Library, overloads: Iterable[str]) -> None:
@@ -58,12 +69,13 @@ def unregister(library: torch.library.Library, overloads: Iterable[str]) -> None
 
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     """The kernel that writes an ATen operator in terms of others, if it has one."""
-    keys = torch._C.DispatchKey
-    if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
-        return partial(operator._op_dk, keys.CompositeImplicitAutograd)
-    # Most explicit composites are factories and views, which must not be re-entered.
-    if operator.name().removeprefix("aten::") in ARRIVING:
-        return partial(operator._op_dk, keys.CompositeExplicitAutograd)
+    with contextlib.suppress(AttributeError):  # `explain` then runs the operator whole
+        keys = torch._C.DispatchKey
+        if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
+            return partial(operator._op_dk, keys.CompositeImplicitAutograd)
+        # Most explicit composites are factories and views, which must not be re-entered.
+        if operator.name().removeprefix("aten::") in ARRIVING:
+            return partial(operator._op_dk, keys.CompositeExplicitAutograd)
     return None
 
 
@@ -80,7 +92,10 @@ def hidden_from_dynamo(function: Function) -> Function:
 
 def is_tracing() -> bool:
     """Whether tensors are torch.compile's or torch.export's stand-ins, which have no values."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    try:
+        return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    except AttributeError:
+        return type(torch.empty(0, device="meta")) is not Tensor
 
 
 def holds(condition: bool) -> bool:
@@ -89,6 +104,8 @@ def holds(condition: bool) -> bool:
         return condition
     try:
         torch._check(condition)
+    except AttributeError:
+        return bool(condition)
     except RuntimeError:
         return False
     return True
@@ -144,21 +161,28 @@ def loaded(compiled: Any) -> Loaded | None:
         return None
 
 
-@contextlib.contextmanager
-def interpreting(asserts: bool) -> Iterator[None]:
-    """Run Triton's interpreter from one thread at a time, with its arithmetic quiet."""
+def interpreter(asserts: bool) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes blocks that run Triton's interpreter from one thread at a time, with its arithmetic quiet.
+
+    Nothing public turns its asserts on. If these names are gone, this fails as compiling can, before any launch.
+    """
     import numpy
     from triton.runtime.errors import InterpreterError
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    with _interpreter_lock, numpy.errstate(all="ignore"):
-        options = builder.options
-        builder.options = replace(options, debug=asserts, sanitize_overflow=False)
-        try:
-            yield
-        except InterpreterError as error:
-            if failed := re.search(r"restride: ([\w ,]+)", str(error)):
-                raise BadIndex(failed[1]) from None
-            raise
-        finally:
-            builder.options = options
+    own = replace(builder.options, debug=asserts, sanitize_overflow=False)
+
+    @contextlib.contextmanager
+    def interpreting() -> Iterator[None]:
+        with _interpreter_lock, numpy.errstate(all="ignore"):
+            options, builder.options = builder.options, own
+            try:
+                yield
+            except InterpreterError as error:
+                if failed := re.search(r"restride: ([\w ,]+)", str(error)):
+                    raise BadIndex(failed[1]) from None
+                raise
+            finally:
+                builder.options = options
+
+    return interpreting

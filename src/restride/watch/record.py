@@ -12,6 +12,7 @@ from torch import Tensor
 
 from restride.dispatch.call import Call, is_capturing, logger, lower
 from restride.runtime import gate
+from restride.runtime.locks import Lock
 from restride.watch import tally
 from restride.watch.rerun import Rerun, users_line
 from restride.watch.tally import Difference, Tally
@@ -76,7 +77,7 @@ class _Thread(threading.local):
 
 OPEN: list[Record] = []
 thread = _Thread()
-_lock = threading.RLock()
+_lock = Lock()
 
 
 @contextlib.contextmanager

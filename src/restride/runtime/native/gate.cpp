@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/cat_ops.h>
+#include <pthread.h>
 
 #include "replay.h"
 
@@ -16,6 +17,13 @@ std::atomic<uint64_t> slots[SLOTS], calls[VERDICTS], bytes[VERDICTS];
 std::mutex replays_lock;
 std::unordered_map<std::u32string, std::shared_ptr<const Replay>> replays;
 Driver driver;
+
+// Odd while Python's settings change. An answer is kept only if they stood still all through its call.
+std::atomic<uint64_t> switches;
+
+// A child must not be born with the lock in the hands of a thread that it lacks.
+void unlock_replays() { replays_lock.unlock(); }
+const int forks = pthread_atfork([] { replays_lock.lock(); }, unlock_replays, unlock_replays);
 
 // What Python says of the call that this thread has passed on to it.
 struct Answer {
@@ -43,16 +51,18 @@ struct Route {
   c10::SafeKernelFunction stock;
   std::optional<c10::SafeKernelFunction> python;
   size_t arguments = 0;
-  uint64_t seed = 0;
+  std::atomic<uint64_t> current_seed = 0;  // of this place and the settings; 0 if the gate is to stand aside
 
   void take(c10::DispatchKeySet keys, c10::Stack& stack) const {
+    const uint64_t switched = switches, seed = current_seed;
+    if (!seed && try_stock(keys, stack)) return;
     const auto given = torch::jit::last(stack, arguments);
     const auto described = [&](auto& sink) {
       sink.words(0, at::globalContext().deterministicAlgorithms());
       return std::all_of(given.begin(), given.end(), [&](const auto& value) { return describe(value, sink); });
     };
     Fingerprint call{seed};
-    if (!described(call)) return void(ask_python(keys, stack));
+    if (!seed || !described(call)) return void(ask_python(keys, stack));
     // PyTorch lets no named tensor out of a Python kernel.
     if ((was_declined(call.hash) || call.named) && try_stock(keys, stack)) return;
 
@@ -67,6 +77,7 @@ struct Route {
     }
     const auto first = signature.tensors.empty() ? at::Tensor() : *signature.tensors[0];
     auto [declined, launches] = ask_python(keys, stack);
+    if (switched % 2 || switched != switches) return;
     if (declined) slot(call.hash, 1) = slot(call.hash, 0).exchange((call.hash & -VERDICTS) | declined);
     if (launches.empty()) return;
     const auto& result = stack.back().toTensor();
@@ -75,10 +86,11 @@ struct Route {
 
   // Boxing a thousand tensors takes a tenth as long as joining them, so a declined join goes on as it came.
   at::Tensor take_join(c10::DispatchKeySet keys, const at::ITensorListRef& tensors, int64_t dim) const {
+    const uint64_t seed = current_seed;
     Fingerprint call{seed};
     call.words(0, at::globalContext().deterministicAlgorithms());
     const auto* kernel = unboxed(stock);
-    if (kernel && describe(tensors, call) && describe(c10::IValue(dim), call) && was_declined(call.hash))
+    if (kernel && (!seed || (describe(tensors, call) && describe(c10::IValue(dim), call) && was_declined(call.hash))))
       return kernel->call<at::Tensor, const at::ITensorListRef&, int64_t>(op, keys, tensors, dim);
     c10::Stack stack{tensors, dim};
     take(keys, stack);
@@ -135,7 +147,7 @@ struct Route {
 struct Gate final : c10::OperatorKernel {
   std::shared_ptr<const Route> route;
 
-  explicit Gate(Route route) : route(std::make_shared<const Route>(std::move(route))) {}
+  explicit Gate(std::shared_ptr<const Route> route) : route(std::move(route)) {}
 
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, c10::Stack* stack) {
     std::shared_ptr(route)->take(keys, *stack);  // a copy, since the gate may be taken down during the call
@@ -145,16 +157,16 @@ struct Gate final : c10::OperatorKernel {
 struct JoinGate final : c10::OperatorKernel {
   std::shared_ptr<const Route> route;
 
-  explicit JoinGate(Route route) : route(std::make_shared<const Route>(std::move(route))) {}
+  explicit JoinGate(std::shared_ptr<const Route> route) : route(std::move(route)) {}
 
   at::Tensor operator()(c10::DispatchKeySet keys, const at::ITensorListRef& tensors, int64_t dim) {
     return std::shared_ptr(route)->take_join(keys, tensors, dim);
   }
 };
 
-c10::KernelFunction gate_for(const Route& route) {
+c10::KernelFunction gate_for(const std::shared_ptr<Route>& route) {
   if (std::is_same_v<at::_ops::cat::schema, at::Tensor(const at::ITensorListRef&, int64_t)> &&
-      route.op.operator_name() == c10::OperatorName(at::_ops::cat::name, ""))
+      route->op.operator_name() == c10::OperatorName(at::_ops::cat::name, ""))
     return c10::KernelFunction::makeFromUnboxedFunctor<false, JoinGate>(std::make_unique<JoinGate>(route));
   return c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Gate>(route)));
 }
@@ -163,8 +175,8 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-std::vector<Route> pending;
 // Never destroyed: at exit, the Python kernels that they hold have outlived the interpreter.
+auto& routes = *new std::vector<std::shared_ptr<Route>>;
 auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
 
 }  // namespace
@@ -172,27 +184,38 @@ auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
 extern "C" {
 
 // Before Python overrides the operator.
-void note_stock(const char* name, const char* overload, int key) {
+void note_stock(const char* name, const char* overload, const char* key_name) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  pending.push_back({op, c10::DispatchKey(key), op.getComputedKernelForDispatchKey(c10::DispatchKey(key))});
+  const auto key = c10::parseDispatchKey(key_name);
+  routes.emplace_back(new Route{op, key, op.getComputedKernelForDispatchKey(key), {}, op.schema().arguments().size()});
 }
 
-// After it has. What is remembered holds only among gates with the same seed.
-void put_up(uint64_t seed) {
+// After it has.
+void put_up() {
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  for (auto& route : std::exchange(pending, {})) {
-    const auto& name = route.op.operator_name();
-    Fingerprint place{seed};
-    place.words(std::hash<std::string>{}(name.name + "." + name.overload_name), uint64_t(route.key));
-    route.python = route.op.getComputedKernelForDispatchKey(route.key);
-    route.arguments = route.op.schema().arguments().size(), route.seed = place.hash;
-    auto& dispatcher = c10::Dispatcher::singleton();
-    registrations.push_back(dispatcher.registerImpl(name, route.key, gate_for(route), {}, nullptr, "restride's gate"));
+  while (registrations.size() < routes.size()) {
+    const auto& route = routes[registrations.size()];
+    route->python = route->op.getComputedKernelForDispatchKey(route->key);
+    registrations.push_back(c10::Dispatcher::singleton().registerImpl(
+        route->op.operator_name(), route->key, gate_for(route), {}, nullptr, "restride's gate"));
   }
 }
 
-void take_down() { pending.clear(), registrations.clear(); }
+void take_down() { registrations.clear(), routes.clear(); }
+
+void begin_switch() { switches |= 1; }
+
+// `used` has a flag for each route. What is remembered holds only among gates with the same seed.
+void end_switch(const bool* used, uint64_t seed) {
+  for (const auto& route : routes) {
+    const auto& name = route->op.operator_name();
+    Fingerprint place{seed};
+    place.words(std::hash<std::string>{}(name.name + "." + name.overload_name), uint64_t(route->key));
+    route->current_seed = *used++ ? place.hash | 1 : 0;
+  }
+  ++switches;
+}
 
 void set_driver(decltype(Driver::launch) launch, decltype(Driver::current_stream) stream) { driver = {launch, stream}; }
 

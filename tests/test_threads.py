@@ -1,0 +1,155 @@
+"""Turning restride on and off while other threads are in its operators, and forking while they hold its locks."""
+
+import contextlib
+import itertools
+import multiprocessing
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, ids, python, rand, served
+from test_dropin import ALL, ours
+from test_gate import asked
+
+import restride
+from restride.backends import detect
+from restride.dispatch import call, registration
+from restride.dispatch.routing import Routing
+from restride.runtime import code_cache, private
+from restride.watch import record
+
+SETTINGS = [{"min_bytes": 0}, {"min_bytes": 2**40}, {"min_bytes": 0, "check": "raise", "exclude": "cat"}]
+SWITCHES = 300
+
+
+def eight_threads_and_a_switch():
+    x, index, done = rand(8, 4, 6).round(), ids(8, 8), threading.Event()
+    leaf = x.clone().requires_grad_()
+    calls = [
+        lambda: x.index_select(0, index),
+        lambda: torch.cat([x, x], 1),
+        lambda: torch.ops.aten.flip(x, [0]),  # which comes boxed
+        lambda: x.clone().index_add_(0, index, x),
+        lambda: x.mT.contiguous() + 1,
+        lambda: torch.autograd.grad(F.pad(leaf, (1, 2), "circular").sum(), leaf)[0].contiguous(),
+        lambda: restride.roll(x, 1, 0),
+        lambda: x[index],
+    ]
+
+    def keep_calling(function, want):
+        while not done.is_set():
+            assert torch.equal(function(), want)
+
+    wants = [function() for function in calls]
+    with restride.record() as seen, ThreadPoolExecutor(len(calls)) as pool:
+        running = [pool.submit(keep_calling, *pair) for pair in zip(calls, wants, strict=True)]
+        try:
+            for number, options in enumerate(itertools.cycle(SETTINGS)):
+                restride.enable(**options)
+                with restride.use(min_bytes=0, include=["default", "copy_"]):
+                    time.sleep(0.001)
+                restride.disable()
+                both = number >= SWITCHES and all(
+                    seen[name].served and seen[name].handed_back for name in ("flip", "cat")
+                )
+                if both or any(future.done() for future in running):
+                    break
+        finally:
+            done.set()
+        for future in running:
+            future.result()
+
+
+def test_eight_threads_call_while_another_enables_and_disables():
+    """In a process of its own, since the fault is a use of freed memory."""
+    done = python("-c", "import test_threads; test_threads.eight_threads_and_a_switch()")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def another_thread():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield
+
+
+def test_beside_another_thread_the_entries_stay_and_stand_aside(another_thread):
+    restride.enable(min_bytes=0)
+    table = torch._C._dispatch_dump_table("aten::index_select")
+    assert ours() == ALL
+    with restride.use(min_bytes=0, include="cat"):
+        assert ours() == ["cat"]
+    restride.disable()
+    with restride.record() as calls, mock.patch.object(registration.Stock, "__call__") as through_python:
+        assert ours() == []
+    assert not calls and not through_python.called
+    assert torch._C._dispatch_dump_table("aten::index_select") == table
+
+
+def test_a_kernel_that_is_put_over_or_taken_from_beneath_an_idle_entry_counts(another_thread):
+    source, index, other = rand(3), ids(3, 3), torch.library.Library("aten", "IMPL")
+    want = source[index]
+    restride.enable(), restride.disable()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        other.impl("index_select", lambda x, dim, index: x * 0, detect.current().dispatch_key, allow_override=True)
+    with restride.use(min_bytes=0), served():
+        assert_same(source.index_select(0, index), want)
+    assert not source.index_select(0, index).any()
+    other._destroy()
+    assert_same(source.index_select(0, index), want)
+
+
+def test_a_verdict_that_was_reached_across_a_switch_is_not_kept(another_thread):
+    source, refusal = rand(4, 4), Routing.refusal
+
+    def switching(self, *args):
+        restride.enable(min_bytes=2**40)
+        return refusal(registration.routing.active, *args)
+
+    restride.enable(min_bytes=0)
+    with mock.patch.object(Routing, "refusal", switching):
+        source.flip(0)
+    restride.enable(min_bytes=0)
+    with asked() as overloads:
+        source.flip(0)
+    assert overloads == ["flip"]
+
+
+def forked_while_every_lock_is_held():
+    def child():
+        with restride.use(min_bytes=0), restride.record() as calls:
+            source.flip(0)
+        assert calls["flip"].served
+
+    def hold():
+        with contextlib.ExitStack() as stack:
+            for lock in (
+                registration.lock,
+                code_cache._lock,
+                call.PLANS._lock,
+                record._lock,
+                private._interpreter_lock,
+            ):
+                stack.enter_context(lock)
+            turn.wait(), turn.wait()
+
+    source, turn = rand(3, 4), threading.Barrier(2)
+    threading.Thread(target=hold).start()
+    turn.wait()
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    turn.wait()
+    process.join(200)
+    assert process.exitcode == 0
+
+
+def test_a_fork_while_another_thread_holds_every_lock():
+    script = "import test_threads; test_threads.forked_while_every_lock_is_held()"
+    done = python("-c", script, TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr
