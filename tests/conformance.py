@@ -16,7 +16,7 @@ import torch
 if not torch.cuda.is_available():
     import conftest  # noqa: F401, which sets up the interpreter
 
-from harness import DEVICE, assert_same, exact, logged, outcome
+from harness import DEVICE, assert_same, bits, exact, logged, outcome
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,7 +26,7 @@ from restride.errors import BadIndex
 MOVES = """gather take_along_dim index_select __getitem__ take masked_select masked_scatter index_fill index_copy
     cat stack vstack hstack dstack column_stack repeat tile repeat_interleave flip fliplr flipud rot90 roll
     clone contiguous reshape constant_pad_nd pad embedding pixel_shuffle pixel_unshuffle channel_shuffle"""
-SUMS = "index_add index_reduce scatter scatter_add scatter_reduce index_put put"
+UPDATES = "index_add index_reduce scatter scatter_add scatter_reduce index_put put"
 MAIN_DTYPES = {torch.float32, torch.bfloat16, torch.int64}
 KERNEL = "reached a kernel"
 
@@ -107,15 +107,29 @@ def compare_errors(op, sample):
     return "PyTorch's own error"
 
 
+def adds(op, sample):
+    name, options = short_name(op), (*sample.args, *sample.kwargs.values())
+    if name in ("index_put", "put"):
+        return any(option is True for option in options)
+    reductions = {option for option in options if isinstance(option, str)}
+    return name in ("index_add", "scatter_add") or (name in UPDATES.split() and bool(reductions - {"amax", "amin"}))
+
+
+def content(sample):
+    def of_tensor(one):
+        return one.shape, one.stride(), one.storage_offset(), one.dtype, one.device, bits(one).numpy().tobytes()
+
+    return repr(tree_map_only(torch.Tensor, of_tensor, arguments_of(sample)))
+
+
 def trials(op, dtypes):
     """Each one's kind, its sample, and what runs it."""
-    adds = short_name(op) in SUMS.split()
     for dtype in sorted(op.supported_dtypes(DEVICE) & (dtypes or op.supported_dtypes(DEVICE)), key=str):
-        samples = list(op.sample_inputs(DEVICE, dtype))
+        samples = [*op.sample_inputs(DEVICE, dtype)]
         samples += op.reference_inputs(DEVICE, dtype) if op.reference_inputs_func else ()
-        for sample in samples:
+        for sample in {content(sample): sample for sample in samples}.values():  # some are in both lists
             for form in filter(None, (op, op.inplace_variant)):
-                yield "results", sample, partial(compare, partial(result, form), arguments_of(sample), adds)
+                yield "results", sample, partial(compare, partial(result, form), arguments_of(sample), adds(op, sample))
             if dtype in op.supported_backward_dtypes(DEVICE):
                 yield "gradients", sample, partial(compare, partial(gradients, op), arguments_of(sample), True)
     for error in op.error_inputs(DEVICE) if op.error_inputs_func else ():
@@ -123,7 +137,7 @@ def trials(op, dtypes):
 
 
 def main(options):
-    names = {*MOVES.split(), *SUMS.split()}
+    names = {*MOVES.split(), *UPDATES.split()}
     chosen = [op for op in op_db if short_name(op) in names]
     assert set(map(short_name, chosen)) == names
     counts, failed = {}, False

@@ -8,6 +8,7 @@ import fcntl
 import os
 import tempfile
 import zlib
+from collections import Counter
 
 import pytest
 import torch
@@ -57,6 +58,22 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and INTERPRETED:
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    from harness import TALLY
+
+    TALLY.clear()
+    result = yield
+    item.user_properties += TALLY.items()
+    return result
+
+
+def pytest_terminal_summary(terminalreporter):
+    total = sum((Counter(dict(report.user_properties)) for report in terminalreporter.getreports("passed")), Counter())
+    if total:
+        terminalreporter.line(f"{total['drawn']:,} drawn cases passed, of which {total['served']:,} reached a kernel")
 
 
 @pytest.fixture(autouse=True)

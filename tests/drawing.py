@@ -7,7 +7,7 @@ from unittest import mock
 import hypothesis
 import torch
 from catalogue import CATALOGUE, NO_ATOMICS, ROUTES, SORTED
-from harness import DEVICE, bits, ids, profile, rand
+from harness import DEVICE, TALLY, bits, ids, profile, rand
 from hypothesis import strategies as st
 
 from restride.dispatch import call
@@ -121,7 +121,7 @@ class Large(Draw):
 
 
 def drawn_cases(check, count, seed, size=Draw, shrinks=True):
-    """Run `check` on so many draws, and return what it did."""
+    """Run `check` on so many draws, and return what it did. It returns False if no kernel ran."""
     returned, phases = [], [hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * shrinks
 
     @hypothesis.seed(seed)
@@ -143,4 +143,5 @@ def drawn_cases(check, count, seed, size=Draw, shrinks=True):
         draw.check_guards()
 
     run()
+    TALLY.update(drawn=len(returned), served=sum(one is not False for one in returned))
     return returned

@@ -9,8 +9,8 @@ import torch
 from harness import DEVICE, python, served
 
 import restride
-from restride.bench import fused, measure, pairs, report, skew
-from restride.bench.case import Case
+from restride.bench import fused, inputs, measure, pairs, report, scale, skew, workloads
+from restride.bench.case import Case, stored
 from restride.bench.chart import draw
 from restride.cli import main
 from restride.dispatch.call import Call
@@ -115,6 +115,29 @@ def test_pairs_are_compared_with_their_aligned_neighbours(capsys):
     ]
     report.show(report.Report("chip", {}, 3.0, None, cases))
     assert capsys.readouterr().out.split()[-6:] == ["flip", "fp16", "1.10", "1.54", "1.21", "1.40"]
+
+
+def test_a_larger_call_is_compared_with_its_usual_size(capsys):
+    cases = [
+        report.Result(
+            f"scale.a.b.{size}",
+            floor,
+            "rows",
+            extra,
+            {"restride": report.Timing(us), "eager": report.Timing(4 * floor)},
+        )
+        for size, floor, us, extra in (("x1", 50, 60, 1000), ("x10", 500, 540, 7000))
+    ]
+    report.show(report.Report("chip", {}, 3.0, None, cases))
+    assert capsys.readouterr().out.split()[-6:] == ["60", "540", "10.00", "9.00", "10.00", "7.00"]
+
+
+@pytest.mark.parametrize("call", scale.CALLS)
+def test_ten_times_the_size_is_ten_times_the_bytes(call, monkeypatch):
+    monkeypatch.setattr(inputs, "device", lambda: "meta")
+    monkeypatch.setattr(workloads, "selected", lambda *_: None)  # which looks at the ids
+    usual, larger = (stored(scale.SCALE[f"scale.{call}.{size}"]().args) for size in ("x1", "x10"))
+    assert larger / usual == pytest.approx(10, rel=0.001)
 
 
 def test_a_pair_differs_only_in_what_its_name_says(monkeypatch):

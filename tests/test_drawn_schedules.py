@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import test_drawn_moves
 import test_drawn_updates
+import test_gather_reduce
 import torch
-from catalogue import CATALOGUE
+from catalogue import CATALOGUE, FUSED
 from drawing import SEEDS, drawn_cases
-from harness import DEVICE, forget_plans, is_forced, logged
+from harness import DEVICE, forget_plans, is_forced, logged, profile
 
 from restride.dispatch import call
 from restride.ir import simplify
@@ -17,24 +18,27 @@ from restride.runtime.launcher import Program
 
 
 def check(entry, draw):
-    """The schedules that ran."""
+    """The steps that ran."""
     arguments = entry.build(
         lambda *shape, dtype=torch.float32: draw.tensor(shape, dtype, writable=entry.in_place),
         lambda bound, *shape, dtype=torch.int64: draw.ids(bound, shape, dtype),
     )
+    if entry.operator == "gather_reduce":
+        with profile(**entry.limits):
+            return test_gather_reduce.check(*arguments)
     with logged() as lines:
         entry.check(arguments)
-    return lines[-1].partition(": ")[2]
+    return set(lines[-1].partition(": ")[2].split("+"))
 
 
 @pytest.mark.profiles
 @pytest.mark.sampled(8)
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", CATALOGUE | FUSED)
 def test_drawn_layouts(name, seed):
-    entry = CATALOGUE[name]
-    schedules = drawn_cases(partial(check, entry), 4, f"{name} {seed}")
-    assert entry.schedule in schedules or is_forced()
+    entry = (CATALOGUE | FUSED)[name]
+    steps = drawn_cases(partial(check, entry), 4, f"{name} {seed}")
+    assert set(entry.schedule.split("+")) in steps or is_forced()
 
 
 def losing_a_stride_at_rank_4(patch, sort=simplify._sort):

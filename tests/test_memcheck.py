@@ -17,6 +17,15 @@ SANITIZER, PARTS = shutil.which("compute-sanitizer"), 4
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")]
 
 
+def with_bad_ids(name, entry):
+    if name in INDEXED:
+        yield from (spoiled(entry, kind) for kind in ("bound", "negative", "huge"))
+    for position, bound in ((1, lambda given: len(given[0])), (2, lambda given: given[3])) if name in FUSED else ():
+        if (arguments := entry.arguments())[position] is not None:
+            arguments[position][:3] = torch.tensor([bound(arguments), -1, 2**32])
+            yield arguments
+
+
 def run_entries(part):
     for name, entry in list((CATALOGUE | FUSED).items())[part::PARTS]:
         torch.use_deterministic_algorithms(entry.deterministic)
@@ -24,7 +33,7 @@ def run_entries(part):
             entry.function(*entry.arguments())
         # An assert would end the context at the first bad index. Without one, the masks alone must hold.
         with profile(**entry.limits, device_asserts=False), mock.patch.object(Call, "needs_check", False):
-            for arguments in [spoiled(entry, kind) for kind in ("bound", "negative", "huge") if name in INDEXED]:
+            for arguments in list(with_bad_ids(name, entry)):
                 with restride.use(min_bytes=0), served():
                     entry.function(*arguments)
 

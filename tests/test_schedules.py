@@ -129,7 +129,7 @@ def test_two_indices_into_a_table_past_2_to_the_31(limits):
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements_in_one_walk():
+def test_more_than_2_to_the_31_elements_in_one_walk(much_memory):
     source, index = torch.arange(3 * 65537, device=DEVICE).view(3, -1).byte(), torch.arange(32769, device=DEVICE) % 3
     with served():
         selected, repeated = restride.index_select(source, 0, index), restride.repeat(source, 10923, 1)
@@ -139,7 +139,7 @@ def test_more_than_2_to_the_31_elements_in_one_walk():
 
 
 @pytest.mark.gpu
-def test_windows_tiles_and_masks_past_2_to_the_31():
+def test_windows_tiles_and_masks_past_2_to_the_31(much_memory):
     source = torch.randint(256, (32771, 65537), dtype=torch.uint8, device=DEVICE)
     mask = source == 7
     calls = [

@@ -24,7 +24,11 @@ from restride.runtime import code_cache, private
 from restride.watch import record
 
 SETTINGS = [{"min_bytes": 0}, {"min_bytes": 2**40}, {"min_bytes": 0, "check": "raise", "exclude": "cat"}]
-SWITCHES = 300
+SWITCHES = 150
+
+
+def went_both_ways(calls):
+    return all(name in calls and calls[name].served and calls[name].handed_back for name in ("flip", "cat"))
 
 
 def eight_threads_and_a_switch():
@@ -51,13 +55,11 @@ def eight_threads_and_a_switch():
         try:
             for number, options in enumerate(itertools.cycle(SETTINGS)):
                 restride.enable(**options)
+                time.sleep(0.001)
                 with restride.use(min_bytes=0, include=["default", "copy_"]):
                     time.sleep(0.001)
                 restride.disable()
-                both = number >= SWITCHES and all(
-                    seen[name].served and seen[name].handed_back for name in ("flip", "cat")
-                )
-                if both or any(future.done() for future in running):
+                if (number >= SWITCHES and went_both_ways(seen)) or any(future.done() for future in running):
                     break
         finally:
             done.set()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,3 +189,6 @@ def test_the_command_saves_what_changed_and_overwrites_nothing(monkeypatch, caps
     timed_by(monkeypatch, lambda b: math.inf)
     assert main(["tune", "--force"]) == 2 and "nothing was saved" in capsys.readouterr().err
     assert tuning.load(backend, device)["min_bytes"] == 77
+
+    monkeypatch.setattr(tuning, "directory", lambda: Path("~/.config/restride"))  # as for a user without a home
+    assert main(["tune"]) == 2 and "no home folder" in capsys.readouterr().err

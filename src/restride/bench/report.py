@@ -88,8 +88,8 @@ class Report:
 
     @property
     def workloads(self) -> list[Result]:
-        """The cases outside the sweep and the pairs, which are compared among themselves."""
-        return [case for case in self.cases if not case.name.startswith(("skew.", "pair."))]
+        """The cases outside the sweep, the pairs and the scales, which are compared among themselves."""
+        return [case for case in self.cases if not case.name.startswith(("skew.", "pair.", "scale."))]
 
     def sweep(self, family: str = "skew") -> dict[tuple[str, str], dict[str, Result]]:
         """A family's cases by the two middle parts of their names, and then by the last."""
@@ -139,7 +139,7 @@ def show(report: Report) -> None:
         extra = None if case.extra_bytes is None else case.extra_bytes / 1e6
         times = (_cell(value, 0 if case.floor_us else 1) for value in (case.floor_us, *map(case.us, contenders)))
         table.add_row(case.name, case.schedule, *times, _cell(case.over_floor("restride"), 2), _cell(extra, 1))
-    others = (_pairs_table, _sweep_table, _models_table, _shapes_table, _first_calls_table)
+    others = (_pairs_table, _sweep_table, _scale_table, _models_table, _shapes_table, _first_calls_table)
     output.print(report.title, *(filled for filled in (table, *(make(report) for make in others)) if filled.rows))
     for model in report.models:
         if model.problem:
@@ -187,6 +187,20 @@ def _sweep_table(report: Report) -> Table:
             _worst((times.get(ids), case.us("restride")) for ids, case in default.items()),
             _cell(max(case.extra_bytes or 0 for case in cases.values()) / 1e6, 1),
         )
+    return table
+
+
+def _scale_table(report: Report) -> Table:
+    """Each call at its usual size and at ten times that, and how much the bytes, the time and the memory grow."""
+    growths = ["x bytes", "x time", "eager's x time", "x extra memory"]
+    table = plain_table(["scale", "call", "schedule"], ["µs", "at ten times", *growths])
+    for names, cases in report.sweep("scale").items():
+        if len(cases) == 2:
+            usual, larger = (
+                (one.floor_us, one.us("restride"), one.us("eager"), one.extra_bytes) for one in cases.values()
+            )
+            times, ratios = (_cell(us, 0) for us in (usual[1], larger[1])), zip(larger, usual, strict=True)
+            table.add_row(*names, cases["x10"].schedule, *times, *(_worst([pair]) for pair in ratios))
     return table
 
 

@@ -15,13 +15,14 @@ from restride.bench import host, measure, models, report, steps
 from restride.bench.family import FAMILY
 from restride.bench.fused import FUSED
 from restride.bench.pairs import PAIRS
+from restride.bench.scale import SCALE
 from restride.bench.skew import SWEEP
 from restride.bench.workloads import WORKLOADS
 from restride.cli import setting
 from restride.cli.errors import UserError, check_output
 from restride.cli.info import triton_version
 
-CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SWEEP
+CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SWEEP | SCALE
 FIRST_CALLS = "first_calls"
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 

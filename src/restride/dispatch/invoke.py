@@ -140,7 +140,7 @@ def number(name: str, value: Any) -> complex:
     plain = value.item() if boxed else value
     for kind in (bool, int, float, complex):
         if isinstance(plain, kind):
-            return kind(plain)  # and not a subclass; see `exactly`
+            return cast(complex, kind(cast(Any, plain)))  # and not a subclass; see `exactly`
     raise TypeError(f"argument {name!r} must be a number, not {type(value).__name__}")
 
 
