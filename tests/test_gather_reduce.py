@@ -240,7 +240,7 @@ def test_a_large_skewed_graph_repeats_bit_for_bit_and_never_waits(features, lead
 
 
 @pytest.mark.gpu
-def test_tables_past_2_to_the_31():
+def test_tables_past_2_to_the_31(much_memory):
     x = torch.zeros(2**21 + 3, 1024, dtype=torch.bfloat16, device=DEVICE)
     x[-2:] = torch.tensor([[2], [3]], device=DEVICE)
     source, target = torch.tensor([[-1, -2, -1], [-1, -1, 0]], device=DEVICE).int() % len(x)

@@ -101,7 +101,7 @@ torch.cuda.synchronize()
     assert "device-side assert" in done.stderr
 
 
-def test_the_last_rows_of_a_table_past_2_to_the_31():
+def test_the_last_rows_of_a_table_past_2_to_the_31(much_memory):
     table = torch.empty(32769, 65536, dtype=torch.uint8, device=DEVICE)[:, 1:64]
     index = torch.tensor([32768, 0, 32768, 32767], dtype=torch.int32, device=DEVICE)
     table[index.long()] = torch.arange(63, dtype=torch.uint8, device=DEVICE) + (index % 7)[:, None].byte()
@@ -117,7 +117,7 @@ def test_the_last_rows_of_a_table_past_2_to_the_31():
 
 
 @pytest.mark.parametrize("limits", [{}, SORTED | TINY_RADIX | {"max_digit_bits": 6}])
-def test_two_indices_into_a_table_past_2_to_the_31(limits):
+def test_two_indices_into_a_table_past_2_to_the_31(limits, much_memory):
     table = torch.empty(32769, 65536, dtype=torch.uint8, device=DEVICE)[:, 1:64]
     rows, columns = (torch.tensor(ids, dtype=torch.int32, device=DEVICE) for ids in ([-1, 0, 32768], [62, 62, -1]))
     ones = torch.ones(3, dtype=torch.uint8, device=DEVICE)
