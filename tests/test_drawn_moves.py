@@ -136,9 +136,9 @@ def pad_gradient(draw):
 
 
 def clone(draw):
-    formats = [torch.preserve_format, *[torch.contiguous_format] * 3, torch.channels_last, torch.channels_last_3d]
+    formats = [*[torch.contiguous_format] * 3, torch.preserve_format, torch.channels_last, torch.channels_last_3d]
     chosen = draw.choice(formats)
-    return lambda x: x.clone(memory_format=chosen), draw.tensor(draw.shape(2))
+    return lambda x: x.clone(memory_format=chosen), draw.tensor(draw.shape(2)).transpose(0, draw.choice([-1, 1, 0]))
 
 
 def copy_(draw):
@@ -159,6 +159,10 @@ KINDS = [index_select, gather, index, index_by_mask, take, masked_select, masked
 KINDS += [flip, roll, shuffle, pad, pad_gradient, clone, copy_, join]
 
 
+def is_view(result, args):
+    return result.numel() > 0 and any(result.data_ptr() == arg.data_ptr() for arg in args if torch.is_tensor(arg))
+
+
 def check(kind, draw):
     """Whether a kernel ran."""
     function, *args = kind(draw)
@@ -171,6 +175,7 @@ def check(kind, draw):
         assert (type(got), str(got)) == (type(want), str(want))
         return False
     assert isinstance(got, torch.Tensor), got
+    assert is_view(got, args) == is_view(want, args), lines
     # A gradient's strides depend on the operators that it passed.
     assert got.stride() == want.stride() or function.__name__ == "circular", lines
     if any("longer than what it copies" in line for line in lines):

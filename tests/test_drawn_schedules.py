@@ -11,6 +11,7 @@ import torch
 from catalogue import CATALOGUE, FUSED
 from drawing import SEEDS, drawn_cases
 from harness import DEVICE, forget_plans, is_forced, logged, profile
+from hypothesis import assume
 
 from restride.dispatch import call
 from restride.ir import simplify
@@ -23,6 +24,7 @@ def check(entry, draw):
         lambda *shape, dtype=torch.float32: draw.tensor(shape, dtype, writable=entry.in_place),
         lambda bound, *shape, dtype=torch.int64: draw.ids(bound, shape, dtype),
     )
+    assume(entry.operator != "clone" or not arguments[0].is_contiguous())  # which is PyTorch's to copy
     if entry.operator == "gather_reduce":
         with profile(**entry.limits):
             return test_gather_reduce.check(*arguments)

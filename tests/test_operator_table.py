@@ -180,6 +180,7 @@ REFUSALS = {
     ),
     "no counts, or an `output_size` of 0": lambda _: torch.repeat_interleave(ids(1, 3), output_size=0),
     "an empty tensor": lambda _: torch.channel_shuffle(rand(0, 4, 2), 2),
+    "a shuffle that moves nothing": lambda _: torch.channel_shuffle(rand(3, 4, 2), 4),
     "a pad that empties an axis": emptied,
     "circular padding under a transform or a dispatch mode": lambda _: torch.func.grad(
         lambda x: F.pad(x, (1, 1), "circular").sum()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, assert_same, check_move, rand, served
+from harness import DEVICE, DTYPES, LAYOUTS, assert_same, check_move, logged, rand, served
 
 import restride
 
@@ -33,6 +33,19 @@ def test_any_layout(name, layout):
             assert_same(restride.channel_shuffle(source, 4), CALLS[name](source.contiguous()))
     else:
         check_move(CALLS[name], source)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_shuffle_that_moves_nothing_is_pytorchs_which_may_be_a_view(groups):
+    source = rand(2, 1, 4).mT
+    want = torch.channel_shuffle(source, groups)
+    with restride.use(min_bytes=0), logged() as lines:
+        got = torch.channel_shuffle(source, groups)
+    assert lines == ["channel_shuffle: pytorch (a shuffle that moves nothing)"]
+    assert_same(got, want)
+    assert (got.data_ptr() == source.data_ptr()) == (want.data_ptr() == source.data_ptr())
+    with served():
+        assert torch.equal(restride.channel_shuffle(source, groups), source)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -30,7 +30,7 @@ _warned_of_compiling = False
 def override(operator: Operator, place: gate.Place, stock: Kernel, alone: bool) -> Kernel:
     """An override that is `alone` has no stock kernel behind it, and so takes calls of any size."""
     overload, key = place[0], place[1].removeprefix("Autograd")
-    above_autograd = place[1] != key
+    above_autograd, copies = place[1] != key, operator.name in ("clone", "copy_")
 
     def prepared(rules: Routing, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         arguments, out = engine_arguments(operator, overload, args, kwargs)
@@ -58,7 +58,7 @@ def override(operator: Operator, place: gate.Place, stock: Kernel, alone: bool) 
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         # PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back.
-        if operator.refusal:
+        if copies:
             args = (*map(as_tensor, args[:2]), *args[2:])
         rules = routing.active  # see Note [Threads]
         if rules is None or operator.name not in rules.operators or (record.thread.aside and not alone):

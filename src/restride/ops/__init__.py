@@ -139,7 +139,13 @@ OPERATORS = {
         Operator("roll", reorder.roll, copy.first_bytes, ("roll",), adapt=reorder.roll_arguments),
         Operator("pixel_shuffle", reorder.pixel_shuffle, copy.first_bytes, ("pixel_shuffle",)),
         Operator("pixel_unshuffle", reorder.pixel_unshuffle, copy.first_bytes, ("pixel_unshuffle",)),
-        Operator("channel_shuffle", reorder.channel_shuffle, copy.first_bytes, ("channel_shuffle",)),
+        Operator(
+            "channel_shuffle",
+            reorder.channel_shuffle,
+            copy.first_bytes,
+            ("channel_shuffle",),
+            refusal=reorder.channel_shuffle_refusal,
+        ),
         Operator(
             "pad",
             pad.pad,

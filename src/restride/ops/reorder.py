@@ -79,6 +79,12 @@ def channel_shuffle(out: Operand | None, source: Operand, groups: int) -> Loweri
     return Lowering(result, [Transfer(shape, target, (view,))])
 
 
+def channel_shuffle_refusal(source: Tensor, groups: int) -> str | None:
+    """On a GPU, PyTorch then returns a view of the input."""
+    idle = source.dim() > 2 and groups in (1, source.shape[1]) and source.is_contiguous()
+    return "a shuffle that moves nothing" if idle else None
+
+
 def _rolls_channels_last(source: Operand, shifts: Sequence[int], dims: Sequence[int]) -> bool:
     """On the CPU, PyTorch joins two slices for each dim, and cat picks the layout."""
     shape, strides = source.shape, source.strides
