@@ -126,7 +126,8 @@ def much_memory():
 def isolated(monkeypatch):
     """Seed each test, spoil every new buffer so that an unwritten element shows, and leave nothing switched on."""
     import restride
-    from restride.dispatch import call, registration
+    from restride.dispatch import registration
+    from restride.engine import call
     from restride.runtime import launcher
 
     allocate = launcher.allocate

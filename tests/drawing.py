@@ -10,7 +10,7 @@ from catalogue import CATALOGUE, NO_ATOMICS, ROUTES, SORTED
 from harness import DEVICE, TALLY, bits, ids, profile, rand
 from hypothesis import strategies as st
 
-from restride.dispatch import call
+from restride.engine import call
 from restride.runtime import launcher
 
 SEEDS = range(int(os.environ.get("SEEDS", "1")))  # more are for a long hunt

@@ -16,8 +16,8 @@ import restride
 from restride.backends import detect
 from restride.bench import measure
 from restride.dispatch import explain
-from restride.dispatch.call import PLANS
-from restride.dispatch.planning import RECIPES
+from restride.engine.call import PLANS
+from restride.engine.planning import RECIPES
 from restride.planner import make_plan
 from restride.runtime import gate
 

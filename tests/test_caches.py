@@ -11,7 +11,7 @@ import torch
 from harness import LAYOUTS, check_move, ids, python, rand
 
 import restride
-from restride.dispatch import call, planning
+from restride.engine import call, planning
 from restride.runtime import building, code_cache
 from restride.runtime.plan_cache import PlanCache
 

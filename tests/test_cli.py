@@ -9,11 +9,11 @@ import torch
 from harness import DEVICE, python, served
 
 import restride
-from restride.bench import fused, inputs, measure, pairs, report, scale, skew, workloads
+from restride.bench import fused, inputs, measure, pairs, report, scale, skew, sweep, tables, workloads
 from restride.bench.case import Case, stored
 from restride.bench.chart import draw
 from restride.cli import main
-from restride.dispatch.call import Call
+from restride.engine.call import Call
 
 NO_GPU = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
 
@@ -87,7 +87,7 @@ def test_a_report_as_a_table_and_a_chart(tmp_path, capsys):
 
     results = report.Report("chip", {"torch": "2"}, 3.0, None, [result("a.x", 10, 10, 80), result("a.y", 10, 40, 20)])
     results.cases.append(result("small.z", None, 5, 5))
-    report.show(results)
+    tables.show(results)
     output = capsys.readouterr().out
     for line in ("restride   2.00x", "eager      4.00x", "a.y: restride is 100% slower", "compile failed: [boom]"):
         assert line in output
@@ -101,7 +101,7 @@ def test_the_skew_sweep_is_compared_with_itself(capsys):
         report.Result(f"skew.{name}", 50, "atomics", 2_000_000, {"restride": report.Timing(us)})
         for name, us in times.items()
     ]
-    report.show(report.Report("chip", {}, 3.0, None, cases))
+    tables.show(report.Report("chip", {}, 3.0, None, cases))
     output = capsys.readouterr().out
     rows = [line.split() for line in output.splitlines() if "atomics" in line]
     assert [row[3:] for row in rows] == [["100", "150", "1.50", "2.0"], ["110", "330", "3.00", "2.20", "2.0"]]
@@ -113,7 +113,7 @@ def test_pairs_are_compared_with_their_aligned_neighbours(capsys):
         report.Result(f"pair.flip.fp16.{kind}", floor, "strided", 0, {"restride": report.Timing(us)})
         for kind, floor, us in (("aligned", 100, 110), ("odd", 50, 77), ("shifted", 100, 121))
     ]
-    report.show(report.Report("chip", {}, 3.0, None, cases))
+    tables.show(report.Report("chip", {}, 3.0, None, cases))
     assert capsys.readouterr().out.split()[-6:] == ["flip", "fp16", "1.10", "1.54", "1.21", "1.40"]
 
 
@@ -128,7 +128,7 @@ def test_a_larger_call_is_compared_with_its_usual_size(capsys):
         )
         for size, floor, us, extra in (("x1", 50, 60, 1000), ("x10", 500, 540, 7000))
     ]
-    report.show(report.Report("chip", {}, 3.0, None, cases))
+    tables.show(report.Report("chip", {}, 3.0, None, cases))
     assert capsys.readouterr().out.split()[-6:] == ["60", "540", "10.00", "9.00", "10.00", "7.00"]
 
 
@@ -151,7 +151,7 @@ def test_a_pair_differs_only_in_what_its_name_says(monkeypatch):
 def test_the_skew_sweeps_cases_pass_their_own_check(kind, monkeypatch):
     monkeypatch.setattr(skew, "ELEMENTS", 256)
     for name in skew.SKEWS:
-        case = skew.SWEEP[f"skew.{kind}.4.{name}"]()
+        case = skew.SKEWED[f"skew.{kind}.4.{name}"]()
         want = measure.expected(case)
         with restride.use(min_bytes=0), served():
             assert measure.is_right(case, measure.error(case, case.call(*case.args), want))
@@ -201,3 +201,36 @@ def test_the_demo_compares_with_pytorch_and_not_with_itself(monkeypatch, capsys)
     monkeypatch.setattr(Call, "run", lambda call: run(call).fill_(1))
     assert main(["demo"]) == 1
     assert capsys.readouterr().out.count("WRONG") == 5
+
+
+def test_a_sweep_follows_its_seed_and_spans_what_it_says(capsys):
+    assert main(["bench", "--sweep", "0", "--list"]) == 0
+    assert capsys.readouterr().out.split() == list(sweep.cases(0)) != list(sweep.cases(1))
+    draws = [build.args[0] for build in sweep.cases(1).values()]
+    for field, every in [("operator", sweep.OPERATORS), ("dtype", sweep.DTYPES), ("layout", sweep.LAYOUTS)]:
+        assert {getattr(one, field) for one in draws} == set(every)
+    widths, sizes = [one.width for one in draws], [d.rows * d.width * sweep.DTYPES[d.dtype].itemsize for d in draws]
+    assert min(widths) == 1 and 7000 < max(widths) <= 8192 and 100 < sum(width % 2 for width in widths) < 200
+    assert min(sizes) < 2**17 and 2**30 < max(sizes) <= 2**31
+
+
+@pytest.mark.parametrize("operator", sweep.OPERATORS)
+def test_a_sweeps_cases_pass_their_own_check(operator):
+    draws = [build.args[0] for build in sweep.cases(0).values() if build.args[0].operator == operator]
+    for drawn in draws[:3]:
+        case = sweep.build(drawn._replace(rows=50, width=drawn.width % 9 + 2))
+        want = measure.expected(case)
+        with measure.determinism(case.deterministic, fills=False), restride.use(min_bytes=0), served():
+            assert measure.is_right(case, measure.error(case, case.call(*case.args), want)), drawn
+
+
+def test_a_drawn_case_is_slower_only_past_both_margins(capsys):
+    times = [(13.9, 10), (14.1, 10), (1049, 1000), (1051, 1000), (None, 10)]
+    cases = [
+        report.Result(f"sweep.{n}.flip", None, "strided", 0, {"restride": report.Timing(a), "eager": report.Timing(b)})
+        for n, (a, b) in enumerate(times)
+    ]
+    tables.show(report.Report("chip", {}, 3.0, None, cases))
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["all", "5", "5", "0.82x", "3", "40.0%"] in lines
+    assert [line[0] for line in lines if "than" in line] == ["sweep.1.flip:", "sweep.3.flip:"]

@@ -13,7 +13,7 @@ from drawing import SEEDS, drawn_cases
 from harness import DEVICE, forget_plans, is_forced, logged, profile
 from hypothesis import assume
 
-from restride.dispatch import call
+from restride.engine import call
 from restride.ir import simplify
 from restride.runtime.launcher import Program
 

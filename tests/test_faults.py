@@ -13,7 +13,7 @@ from catalogue import CATALOGUE
 from harness import assert_same, bits, ids, profile, python, rand, served
 
 import restride
-from restride.dispatch import call, planning
+from restride.engine import call, planning
 from restride.runtime import code_cache, compiler, launcher
 
 FORK = multiprocessing.get_context("fork")

@@ -13,8 +13,8 @@ from harness import DEVICE, LAYOUTS, assert_same, forget_plans, ids, profile, py
 
 import restride
 from restride.backends import detect
-from restride.dispatch.call import Call
 from restride.dispatch.routing import Routing
+from restride.engine.call import Call
 from restride.runtime import building, compiler, gate, private
 
 

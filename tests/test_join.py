@@ -6,7 +6,7 @@ import torch
 from harness import DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, is_forced, profile, rand, served
 
 import restride
-from restride.dispatch.call import lower
+from restride.engine.call import lower
 from restride.ops import OPERATORS
 
 pytestmark = pytest.mark.profiles

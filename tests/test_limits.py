@@ -7,8 +7,8 @@ import torch
 from harness import DEVICE, assert_same, check_move, ids, logged, outcome, rand, served
 
 import restride
-from restride.dispatch import call, planning
 from restride.dispatch.invoke import twin
+from restride.engine import call, planning
 from restride.ops.operand import MAX_RANK
 
 

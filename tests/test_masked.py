@@ -9,7 +9,7 @@ from catalogue import MASKED, SMALL_GROUPS
 from harness import DEVICE, DTYPES, LAYOUTS, WRITABLE, assert_same, check_move, ids, profile, python, rand, served
 
 import restride
-from restride.dispatch.call import PLANS
+from restride.engine.call import PLANS
 
 pytestmark = pytest.mark.profiles
 

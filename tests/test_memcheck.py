@@ -11,7 +11,7 @@ from harness import profile, python, served
 from test_schedules import INDEXED, spoiled
 
 import restride
-from restride.dispatch.call import Call
+from restride.engine.call import Call
 
 SANITIZER, PARTS = shutil.which("compute-sanitizer"), 4
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")]

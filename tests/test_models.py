@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from restride.bench import host, models, report, steps
+from restride.bench import host, models, report, steps, tables
 from restride.cli import main
-from restride.dispatch.call import Call
+from restride.engine.call import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # the libraries' own
 
@@ -40,7 +40,7 @@ def test_the_tables(capsys):
         report.ShapesResult("kv.cat", 9, 1, 30.0, 35.0, 60.0, 8.0),
         {"cold": {"enable": 9}, "warm": {"enable": 0.1}},
     )
-    report.show(report.Report("a GPU", {}, 3.0, None, [], [model], [shapes], firsts))
+    tables.show(report.Report("a GPU", {}, 3.0, None, [], [model], [shapes], firsts))
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"gcn 41.0 25.0 1.64x 1.60 to 1.70 6.00 2.00 30 2 1.0e-07 2.0e-07", "kv.cat 9 1 30.0 35.0 60.0 8.0"} <= set(
         rows

@@ -11,7 +11,8 @@ from harness import forget_plans
 
 from restride.backends import detect
 from restride.bench import host, inputs
-from restride.dispatch import call, explain, planning
+from restride.dispatch import explain
+from restride.engine import call, planning
 from restride.errors import BadIndex, Invalid, Unsupported
 from restride.ir.symbols import largest, recipe_of, settled
 from restride.kernels import emitter

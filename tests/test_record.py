@@ -9,7 +9,7 @@ from catalogue import CATALOGUE
 from harness import DEVICE, assert_same, ids, profile, rand
 
 import restride
-from restride.dispatch.call import Call
+from restride.engine.call import Call
 from restride.watch import record
 
 

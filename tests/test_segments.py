@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_tru
 
 import restride
 from restride import Segments, gather_reduce
-from restride.dispatch.call import Call
+from restride.engine.call import Call
 
 ELSEWHERE = "meta" if DEVICE == "cpu" else "cpu"
 
@@ -168,7 +168,7 @@ def test_kept_ids_are_not_checked_again_on_the_host(monkeypatch):
     x, source, target, size, weight, reduce = drawn()
     with profile(device_asserts=False):
         kept = Segments(source, len(x)), Segments(target, size)
-        monkeypatch.setattr("restride.dispatch.bounds._bad_id", lambda *_, **__: "looked")
+        monkeypatch.setattr("restride.engine.bounds._bad_id", lambda *_, **__: "looked")
         fused(x, *kept, size, weight, reduce)
         with pytest.raises(IndexError, match="looked"):
             fused(x, source, kept[1], size, weight, reduce)

@@ -9,7 +9,7 @@ from harness import python
 
 from restride.backends import detect
 from restride.cli import main
-from restride.dispatch.call import Call
+from restride.engine.call import Call
 from restride.ops import OPERATORS
 from restride.runtime import compiler
 from restride.selftest import trials

@@ -9,7 +9,7 @@ from catalogue import QUEUED, SORTED, TINY_RADIX
 from harness import DEVICE, assert_same, assert_sum, check_sum, check_write, exact, ids, profile, rand, served
 
 import restride
-from restride.dispatch.call import PLANS
+from restride.engine.call import PLANS
 
 aten = torch.ops.aten
 

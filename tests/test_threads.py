@@ -18,8 +18,9 @@ from test_gate import asked
 
 import restride
 from restride.backends import detect
-from restride.dispatch import call, registration
+from restride.dispatch import registration
 from restride.dispatch.routing import Routing
+from restride.engine import call
 from restride.runtime import code_cache, private
 from restride.watch import record
 

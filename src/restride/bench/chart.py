@@ -1,4 +1,4 @@
-"""A benchmark run as a picture: each case's time over its floor."""
+"""A benchmark run as a picture: each contender's time over the floor, by family of cases."""
 
 from pathlib import Path
 from statistics import geometric_mean
@@ -7,41 +7,60 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from restride.bench.report import Report
+from restride.bench.report import Report, Result
 
-# Colours that stay apart for colour-blind readers, each with a shape of its own.
+# Names, and colours that stay apart for colour-blind readers.
 STYLES = {
-    "restride": ("#0072b2", "o"),
-    "eager": ("#555555", "s"),
-    "compile": ("#e69f00", "^"),
-    "flaggems": ("#cc79a7", "D"),
-    "sparse": ("#009e73", "v"),
+    "restride": ("restride", "#0072b2"),
+    "eager": ("eager PyTorch", "#8c8c8c"),
+    "compile": ("torch.compile", "#e69f00"),
+    "flaggems": ("FlagGems", "#cc79a7"),
+    "sparse": ("sparse product", "#009e73"),
 }
+GROUP_WIDTH = 0.84  # of the step from one group of bars to the next
 
 
 def draw(report: Report, path: Path) -> None:
     # Small cases have no floor. If they are all there is, they are drawn in microseconds.
     floored = [case for case in report.workloads or report.cases if case.floor_us]
-    cases = floored or report.cases
-    figure = Figure(figsize=(8.5, 1.6 + 0.24 * len(cases)), layout="constrained")
-    axes = figure.subplots()
-    for contender in report.contenders:
-        points = [(us / (case.floor_us or 1), row) for row, case in enumerate(cases) if (us := case.us(contender))]
-        if points:
-            values, rows = zip(*points, strict=True)
-            colour, marker = STYLES[contender]
-            label = f"{contender} {geometric_mean(values):.2f}" + ("x" if floored else " µs")
-            axes.scatter(values, rows, c=colour, marker=marker, s=28, label=label, zorder=4 if marker == "o" else 3)
-    axes.set_xscale("log")
-    low, high = axes.get_xlim()
+    groups, unit = _groups(floored or report.cases), "x" if floored else " µs"
+    figure = Figure(figsize=(max(10, 0.6 * len(groups)), 3.4), layout="constrained")
+    axes, width = figure.subplots(), GROUP_WIDTH / len(report.contenders)
+    for number, contender in enumerate(report.contenders):
+        means = {place: mean for place, cases in enumerate(groups.values()) if (mean := _mean(cases, contender))}
+        if means:
+            name, colour = STYLES[contender]
+            places = [place + (number + 0.5) * width - GROUP_WIDTH / 2 for place in means]
+            label = f"{name} {means[len(groups) - 1]:.2f}{unit}"
+            bars = axes.bar(places, list(means.values()), width, color=colour, label=label)
+            axes.bar_label(bars, fmt=lambda mean: f"{mean:.{1 if mean < 10 else 0}f}", fontsize=7)
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    if floored:
+        low = min(low, 0.7)
+        axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="the floor")
     ticks = [tick for power in range(6) for step in (1, 2, 5) if low <= (tick := step * 10**power) <= high]
-    axes.set_xticks(ticks, [f"{tick}x" if floored else str(tick) for tick in ticks])
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel(("time over the memory floor" if floored else "µs per call") + " (less is better)")
-    axes.set_yticks(range(len(cases)), [case.name for case in cases], fontsize=8)
-    axes.set_ylim(len(cases) - 0.5, -0.5)
-    axes.grid(color="#e6e6e6")
-    axes.set_title(report.title, fontsize=8)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, title="geometric mean")
+    axes.set_yticks(ticks, [f"{tick}{unit}" for tick in ticks])
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.set_ylim(low, high * 1.1)
+    axes.set_ylabel(f"time{' over the memory floor' * bool(floored)}\n(less is better)")
+    axes.set_xticks(range(len(groups)), list(groups), fontsize=9, rotation=45 * (len(groups) > 10))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(f"Geometric means. {report.title}", fontsize=8)
+    figure.legend(loc="outside lower center", ncols=len(STYLES) + 1, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, dpi=150)
+
+
+def _groups(cases: list[Result]) -> dict[str, list[Result]]:
+    """By family, or the cases of a single family one by one; then all together."""
+    groups: dict[str, list[Result]] = {}
+    for case in cases:
+        groups.setdefault(case.name.partition(".")[0], []).append(case)
+    groups = groups if len(groups) > 1 else {case.name.partition(".")[2]: [case] for case in cases}
+    return groups | {f"all {len(cases)}": cases}
+
+
+def _mean(cases: list[Result], contender: str) -> float | None:
+    values = [us / (case.floor_us or 1) for case in cases if (us := case.us(contender))]
+    return geometric_mean(values) if values else None

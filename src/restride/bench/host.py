@@ -17,12 +17,13 @@ from torch import Tensor
 
 import restride
 from restride.bench.inputs import BF16, device, ids, rand
+from restride.bench.measure import wall_us
 from restride.bench.report import ShapesResult
-from restride.dispatch import call, planning
+from restride.engine import call, planning
 from restride.runtime import compiler, gate
 
 SHAPES, TOKENS, HIDDEN = 1000, 8192, 256
-SPARE_BYTES = 256 << 20
+SPARE_BYTES = 256 << 20  # held by the allocator beforehand, or growing results would time it
 
 Maker = Callable[[int], tuple[Any, ...]]  # a function and its arguments, for one size
 
@@ -75,7 +76,7 @@ def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
         plannings.append((time.perf_counter() - start) * 1e6)
         return prepared
 
-    torch.empty(SPARE_BYTES, dtype=torch.uint8, device=device())  # or growing results would time the allocator
+    torch.empty(SPARE_BYTES, dtype=torch.uint8, device=device())
     with restride.use(min_bytes=0), mock.patch.object(call, "prepare", timed):
         for size in sizes:
             function, *args = SEQUENCES[name](size)
@@ -115,9 +116,7 @@ def _first_steps() -> dict[str, float]:
         "contiguous": lambda: table.T.contiguous(),
         "index_add": lambda: table.index_add(0, index, rows),
     }
-    wait = torch.get_device_module(device()).synchronize
-    wait()
-    return {name: round(_host_us(lambda step=step: (step(), wait()), []) / 1e6, 3) for name, step in steps.items()}
+    return {name: round(wall_us(step) / 1e6, 3) for name, step in steps.items()}
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def device() -> str:
 
 
 def rand(*shape: int, dtype: torch.dtype = F32) -> Tensor:
-    if dtype == U8:
+    if not dtype.is_floating_point:
         return torch.randint(256, shape, device=device(), dtype=dtype)
     return torch.randn(*shape, device=device(), dtype=dtype)
 

@@ -19,13 +19,16 @@ from restride.bench import inputs
 from restride.bench.case import Case, stored
 from restride.bench.report import Result, Timing
 from restride.dispatch import registration, routing
+from restride.log import logger
 from restride.runtime import gate
 
 GENERAL_PEERS = ("eager", "compile", "flaggems")
 PEERS = (*GENERAL_PEERS, "sparse")  # the vendor's sparse product, such as cuSPARSE
 GEMS_FAMILY = re.compile("gather|scatter|index|embedding|repeat|tile|cat|stack|flip|roll|pad|copy|contiguous")
 MAX_COMPILED_INPUTS = 64  # torch.compile takes minutes over longer lists
-TURNS = 7
+BY_WALL_CLOCK = ("small.", "sweep.")
+LEAST_TURNS, TURNS, SECONDS_OF_TURNS = 3, 7, 0.25  # a long call varies less, and gets fewer
+BATCH_US, MOST_BATCHED = 1000, 30  # calls between two waits for the device, which takes some microseconds itself
 SINGLE_PRECISION_ERROR = 1e-5  # allowed to any fp32 sum, since skew makes some runs far longer than the mean
 
 
@@ -66,8 +69,7 @@ def logged() -> Iterator[list[str]]:
             if record.levelno == logging.DEBUG:
                 lines.append(record.getMessage())
 
-    logger, listener = logging.getLogger("restride"), Listener()
-    level = logger.level
+    listener, level = Listener(), logger.level
     logger.addHandler(listener)
     logger.setLevel(logging.DEBUG)
     gate.forget()
@@ -99,10 +101,10 @@ def device_us(call: Callable[[], Any], runs: int = 9) -> float:
     return float(statistics.median(times))
 
 
-def wall_us(call: Callable[[], Any], calls: int = 100) -> float:
+def wall_us(call: Callable[[], Any], calls: int = 1, batches: int = 1) -> float:
     """Median time per call by the wall clock, which for a small call is the host's time."""
     synchronize, times = torch.get_device_module(inputs.device()).synchronize, []
-    for _ in range(7):
+    for _ in range(batches):
         synchronize()
         start = time.perf_counter()
         for _ in range(calls):
@@ -144,7 +146,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
     torch.manual_seed(0)
     case = build()
     want, written = expected(case), stored(case.call(*_fresh(case)))
-    by_wall_clock = name.startswith("small.")
+    by_wall_clock = name.startswith(BY_WALL_CLOCK)
     floor = None if by_wall_clock else round((case.moved or stored(case.args) + written) / bandwidth, 1)
     result = Result(name, floor)
     peers = [peer for peer in peers if peer in (GENERAL_PEERS if case.peers is None else case.peers)]
@@ -157,7 +159,8 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
                 _poison(written)
                 with logged() as lines:
                     got, extra_bytes = _with_extra_memory(call, args, 0 if case.in_place else written)
-                microseconds = (wall_us if by_wall_clock else device_us)(lambda: call(*case.args))
+                timed = partial(call, *case.args)
+                microseconds = min(wall_us(timed) for _ in range(3)) if by_wall_clock else device_us(timed)
         except Exception as failure:  # a failure is a result too, and the run goes on
             result.timings[contender] = Timing(problem=f"failed: {failure!r}"[:200])
             continue
@@ -175,9 +178,14 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
 def _in_turns(case: Case, contenders: list[str], result: Result, min_bytes: int | None) -> None:
     """The host's speed drifts by more than these two differ, so they are timed again, turn and turn about."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in contenders * TURNS:
-        with implementation(name, case, min_bytes) as call:
-            times[name].append(wall_us(partial(call, *case.args), calls=30))
+    slowest = max((result.us(name) or 1 for name in contenders), default=1)
+    calls, end = min(math.ceil(BATCH_US / slowest), MOST_BATCHED), time.perf_counter() + SECONDS_OF_TURNS
+    for turn in range(TURNS):
+        if turn >= LEAST_TURNS and time.perf_counter() > end:
+            break
+        for name in contenders:
+            with determinism(case.deterministic, fills=False), implementation(name, case, min_bytes) as call:
+                times[name].append(wall_us(partial(call, *case.args), calls, batches=5 if calls > 1 else 1))
     for name, own in times.items():
         result.timings[name].us = round(statistics.median(own), 1)
 

@@ -18,7 +18,7 @@ from restride.bench.workloads import join, on, rows_by_brackets
 
 DTYPES = {"uint8": torch.uint8, "fp16": torch.float16, "fp32": torch.float32}
 KINDS = ("aligned", "odd", "shifted")
-BYTES = 1 << 27
+BYTES = 1 << 27  # well past any cache
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from restride.bench.case import Case
 from restride.bench.inputs import BF16, F16, U8, ids, rand, zipf
 from restride.dispatch.invoke import attempt, twin
 
-ROW_BYTES = 1024
+ROW_BYTES = 1024  # 256 fp32 features
 
 
 def _direct(name: str, *args: Any, **keyword: Any) -> Case:

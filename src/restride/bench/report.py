@@ -1,17 +1,10 @@
-"""A benchmark run as data, and as a table."""
+"""A benchmark run as data."""
 
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, astuple, dataclass, field
-from statistics import geometric_mean
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
-
 FORMAT_VERSION = 1
+NOISE_SHARE, NOISE_US = 0.05, 4  # within the first of eager's time, or by the wall clock either, a call is no slower
 
 
 @dataclass
@@ -35,6 +28,12 @@ class Result:
     def over_floor(self, contender: str) -> float | None:
         microseconds = self.us(contender)
         return microseconds / self.floor_us if microseconds and self.floor_us else None
+
+    @property
+    def is_slower(self) -> bool:
+        """Than eager."""
+        ours, eager = self.us("restride"), self.us("eager")
+        return bool(ours and eager and ours - eager > max(NOISE_SHARE * eager, 0 if self.floor_us else NOISE_US))
 
 
 @dataclass
@@ -76,6 +75,7 @@ class Report:
     new_shapes: list[ShapesResult] = field(default_factory=list)
     first_calls: dict[str, dict[str, float]] = field(default_factory=dict)
     backend: str = ""
+    sweep_seed: int | None = None
 
     @property
     def contenders(self) -> list[str]:
@@ -88,10 +88,10 @@ class Report:
 
     @property
     def workloads(self) -> list[Result]:
-        """The cases outside the sweep, the pairs and the scales, which are compared among themselves."""
-        return [case for case in self.cases if not case.name.startswith(("skew.", "pair.", "scale."))]
+        """Not the families that have a table of their own."""
+        return [case for case in self.cases if not case.name.startswith(("skew.", "pair.", "scale.", "sweep."))]
 
-    def sweep(self, family: str = "skew") -> dict[tuple[str, str], dict[str, Result]]:
+    def grouped(self, family: str) -> dict[tuple[str, str], dict[str, Result]]:
         """A family's cases by the two middle parts of their names, and then by the last."""
         found: dict[tuple[str, str], dict[str, Result]] = {}
         for case in self.cases:
@@ -105,142 +105,3 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
-
-
-def console() -> Console:
-    """Piped output is never cut to a terminal's width."""
-    return Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)
-
-
-def with_progress(names: list[str]) -> Iterator[str]:
-    """Redrawn only between the names: a thread that did it would take the GIL in mid-measurement."""
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
-        task = progress.add_task("", total=len(names))
-        for name in names:
-            progress.update(task, description=f"{name:<36}", refresh=True)
-            yield name
-            progress.advance(task)
-
-
-def plain_table(texts: list[str], numbers: list[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in texts:
-        table.add_column(name, overflow="fold")
-    for name in numbers:
-        table.add_column(name, justify="right", overflow="fold")
-    return table
-
-
-def show(report: Report) -> None:
-    contenders, output = report.contenders, console()
-    table = plain_table(["case", "schedule"], ["floor µs", *contenders, "x floor", "extra MB"])
-    for case in report.workloads:
-        extra = None if case.extra_bytes is None else case.extra_bytes / 1e6
-        times = (_cell(value, 0 if case.floor_us else 1) for value in (case.floor_us, *map(case.us, contenders)))
-        table.add_row(case.name, case.schedule, *times, _cell(case.over_floor("restride"), 2), _cell(extra, 1))
-    others = (_pairs_table, _sweep_table, _scale_table, _models_table, _shapes_table, _first_calls_table)
-    output.print(report.title, *(filled for filled in (table, *(make(report) for make in others)) if filled.rows))
-    for model in report.models:
-        if model.problem:
-            output.print(f"{model.name}: restride {model.problem}")
-    for contender in contenders:
-        if ratios := report.ratios(contender):
-            output.print(
-                f"{contender:<9}{geometric_mean(ratios):6.2f}x the floor (geometric mean of {len(ratios)} cases)"
-            )
-    for case in report.cases:
-        ours, eager = case.us("restride"), case.us("eager")
-        if ours and eager and ours > (1.05 * eager if case.floor_us else max(1.1 * eager, eager + 4)):
-            output.print(f"{case.name}: restride is {ours / eager - 1:.0%} slower than eager")
-        for contender, timing in case.timings.items():
-            if timing.problem:
-                output.print(f"{case.name}: {contender} {timing.problem}")
-
-
-def _pairs_table(report: Report) -> Table:
-    """restride's time over the floor for each kind of input; then the worst ratio to the aligned one."""
-    pairs = report.sweep("pair")
-    kinds = list(dict.fromkeys(kind for cases in pairs.values() for kind in cases))
-    table = plain_table(["pair", "dtype"], [*(f"{kind} x floor" for kind in kinds), "x aligned"])
-    for names, cases in pairs.items():
-        ratios = {kind: case.over_floor("restride") for kind, case in cases.items()}
-        worst = _worst((ratio, ratios.get("aligned")) for ratio in ratios.values())
-        table.add_row(*names, *(_cell(ratios.get(kind), 2) for kind in kinds), worst)
-    return table
-
-
-def _sweep_table(report: Report) -> Table:
-    """restride's µs for each kind of ids; then the worst ratios to uniform ids, and to the default mode."""
-    sweep = report.sweep()
-    skews = list(dict.fromkeys(ids for cases in sweep.values() for ids in cases))
-    table = plain_table(["skew", "width", "schedule"], ["eager", *skews, "x uniform", "x default", "extra MB"])
-    for (kind, width), cases in sweep.items():
-        first, times = next(iter(cases.values())), {ids: case.us("restride") for ids, case in cases.items()}
-        default = sweep.get((kind.removesuffix("_deterministic"), width), {}) if "_deterministic" in kind else {}
-        table.add_row(
-            kind,
-            width,
-            first.schedule,
-            *(_cell(us, 0) for us in (first.us("eager"), *map(times.get, skews))),
-            _worst((us, times.get("uniform")) for us in times.values()),
-            _worst((times.get(ids), case.us("restride")) for ids, case in default.items()),
-            _cell(max(case.extra_bytes or 0 for case in cases.values()) / 1e6, 1),
-        )
-    return table
-
-
-def _scale_table(report: Report) -> Table:
-    """Each call at its usual size and at ten times that, and how much the bytes, the time and the memory grow."""
-    growths = ["x bytes", "x time", "eager's x time", "x extra memory"]
-    table = plain_table(["scale", "call", "schedule"], ["µs", "at ten times", *growths])
-    for names, cases in report.sweep("scale").items():
-        if len(cases) == 2:
-            usual, larger = (
-                (one.floor_us, one.us("restride"), one.us("eager"), one.extra_bytes) for one in cases.values()
-            )
-            times, ratios = (_cell(us, 0) for us in (usual[1], larger[1])), zip(larger, usual, strict=True)
-            table.add_row(*names, cases["x10"].schedule, *times, *(_worst([pair]) for pair in ratios))
-    return table
-
-
-def _models_table(report: Report) -> Table:
-    errors = ["from eager", "eager's noise", "from float64", "eager from float64"]
-    costs = ["eager ms", "restride ms", "speed", "quartiles", "eager GB", "restride GB"]
-    table = plain_table(["model"], [*costs, "served", "handed back", *errors])
-    for model in report.models:
-        low, speed, high = model.speedups
-        distances = (model.error, model.noise, *(model.float64_errors or {}).values())
-        table.add_row(
-            model.name,
-            *(_cell(ms, 1) for ms in (model.stock_ms, model.restride_ms)),
-            *(f"{speed:.2f}x", f"{low:.2f} to {high:.2f}"),
-            *(_cell(peak and peak / 1e9, 2) for peak in (model.stock_peak_bytes, model.restride_peak_bytes)),
-            *(str(model.served), str(model.handed_back)),
-            *(f"{distance:.1e}" for distance in distances),
-        )
-    return table
-
-
-def _shapes_table(report: Report) -> Table:
-    table = plain_table(
-        ["new shapes"], ["shapes", "kernels", "planning µs, median", "mean", "first call", "second call"]
-    )
-    for one in report.new_shapes:
-        table.add_row(*map(str, astuple(one)))
-    return table
-
-
-def _first_calls_table(report: Report) -> Table:
-    table = plain_table(["first in a process"], [f"{state} cache, s" for state in report.first_calls])
-    for step in report.first_calls.get("cold", ()):
-        table.add_row(step, *(_cell(seconds[step], 3) for seconds in report.first_calls.values()))
-    return table
-
-
-def _worst(pairs: Iterable[tuple[float | None, float | None]]) -> str:
-    return _cell(max((us / other for us, other in pairs if us and other), default=None), 2)
-
-
-def _cell(value: float | None, decimals: int) -> str:
-    return "" if value is None else f"{value:.{decimals}f}"

@@ -2,32 +2,30 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from restride.backends import detect, tuning
 from restride.backends.profile import KIB, MIB, Backend, Tile
 from restride.bench import inputs, measure, probes
 from restride.bench.case import Case
-from restride.dispatch.call import PLANS
+from restride.engine.call import PLANS
 from restride.errors import Unsupported
 from restride.runtime import gate
 
-PROBE_MIB = 128
+PROBE_MIB = 128  # well past any cache
 LEAST_GAIN = 1.02  # of the probes together; two timings of one kernel differ by about half of this
 MOST_LOSS = 1.03  # of any one probe
-MAX_MOVES = 3
+MAX_MOVES = 3  # each compiles every probe for up to six neighbours
 SIZES = {
     "min_bytes": [MIB << doublings for doublings in range(9)],
     "min_bytes_per_input": [64 * KIB << doublings for doublings in range(9)],
 }
-SHAPES, TURNS = 4, 5
+SHAPES, TURNS = 4, 5  # enough for a best time that repeats
 USES = 4  # of each shape, as by a few layers of a model whose every step has new ones
 NEVER = 2**62
 
@@ -111,15 +109,10 @@ def _gain(before: Sequence[float], after: Sequence[float] | None) -> float:
 
 def _wall(call: Callable[..., Tensor], shapes: Sequence[tuple[Tensor, ...]], backend: Backend, min_bytes: int) -> float:
     """The best of a few runs through the shapes, each as new as the first. Their kernels and recipes are not."""
-    wait, times = torch.get_device_module(inputs.device()).synchronize, []
+    times = []
     with measure.switched_on(min_bytes=min_bytes, backend=backend):
         for _ in range(1 + TURNS):
             PLANS.clear()
             gate.forget()
-            wait()
-            start = time.perf_counter()
-            for args in [*shapes] * USES:
-                call(*args)
-            wait()
-            times.append(time.perf_counter() - start)
+            times.append(measure.wall_us(lambda: [call(*args).shape for args in [*shapes] * USES]))
     return min(times)

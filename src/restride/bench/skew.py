@@ -1,4 +1,4 @@
-"""The sweep over skew and width, named `skew.kind.width.ids`: one shape, with ids that pile up more and more."""
+"""Skew by width, named `skew.kind.width.ids`: one shape, with ids that pile up more and more."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +12,8 @@ from restride.bench.inputs import BF16, ids, rand, zipf
 from restride.bench.workloads import accumulate, add, aggregate
 
 WIDTHS = (1, 4, 7, 16, 64, 256, 1024, 8192)
-ELEMENTS, MOST_ENTRIES = 2**27, 2**24
-ENTRIES_PER_ROW = 16
+ELEMENTS, MOST_ENTRIES = 2**27, 2**24  # with more entries, the ids would outweigh narrow rows many times
+ENTRIES_PER_ROW = 16  # about the degree of a citation graph
 
 SKEWS: dict[str, Callable[[int, int], Tensor]] = {
     "uniform": ids,
@@ -49,7 +49,7 @@ def build(kind: str, width: int, skew: str) -> Case:
     return replace(case, peers=("eager",) if skew == "uniform" else ())
 
 
-SWEEP: dict[str, Callable[[], Case]] = {
+SKEWED: dict[str, Callable[[], Case]] = {
     f"skew.{kind}.{width}.{skew}": partial(build, kind, width, skew)
     for kind in KINDS
     for width in WIDTHS

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import restride
 from restride.bench import inputs
-from restride.bench.measure import determinism, switched_on
+from restride.bench.measure import determinism, switched_on, wall_us
 from restride.bench.models import Step, Switch
 from restride.bench.report import ModelResult
 
@@ -68,13 +68,8 @@ def _rounds(step: Step, switch: Switch) -> list[tuple[float, float]]:
 
 def _milliseconds(step: Step) -> float:
     """Of the second of two steps."""
-    wait = torch.get_device_module(inputs.device()).synchronize
     step()
-    wait()
-    start = time.perf_counter()
-    step()
-    wait()
-    return (time.perf_counter() - start) * 1e3
+    return wall_us(step) / 1e3
 
 
 def _peak_bytes(step: Step, switch: Switch) -> int:

@@ -11,18 +11,18 @@ import torch
 import restride
 from restride.backends import detect
 from restride.backends.profile import device_name
-from restride.bench import host, measure, models, report, steps
+from restride.bench import host, measure, models, report, steps, sweep, tables
 from restride.bench.family import FAMILY
 from restride.bench.fused import FUSED
 from restride.bench.pairs import PAIRS
 from restride.bench.scale import SCALE
-from restride.bench.skew import SWEEP
+from restride.bench.skew import SKEWED
 from restride.bench.workloads import WORKLOADS
 from restride.cli import setting
 from restride.cli.errors import UserError, check_output
 from restride.cli.info import triton_version
 
-CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SWEEP | SCALE
+CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SKEWED | SCALE
 FIRST_CALLS = "first_calls"
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--models", action="store_true", help="time whole models instead; needs the models extra")
     kind.add_argument("--host", action="store_true", help="time the planning of new shapes, and first calls, instead")
+    kind.add_argument("--sweep", type=int, metavar="SEED", help=f"time {sweep.CASES} drawn cases beside eager instead")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
     parser.add_argument("--list", action="store_true", help="print the cases' names, and run nothing")
     parser.add_argument("--peers", nargs="+", choices=measure.PEERS, help="default: all that are installed")
@@ -44,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    names = _chosen_cases(options)
+    cases = CASES if options.sweep is None else sweep.cases(options.sweep)
+    known = models.MODELS if options.models else [*host.SEQUENCES, FIRST_CALLS] if options.host else cases
+    names = setting.matching(options.only, known, "--list names them")
     if options.list:
         print("\n".join(names))
         return 0
@@ -57,11 +60,10 @@ def run(options: argparse.Namespace) -> int:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic mode insists on
     bandwidth = measure.copy_bytes_per_us()
     versions = {"restride": restride.__version__, "torch": str(torch.__version__), "triton": triton_version()}
-    results = report.Report(
-        device_name(device), versions, round(bandwidth / 1e6, 3), options.min_bytes, backend=backend.name
-    )
+    results = report.Report(device_name(device), versions, round(bandwidth / 1e6, 3), options.min_bytes)
+    results.backend, results.sweep_seed = backend.name, options.sweep
     try:
-        for name in report.with_progress(names):
+        for name in tables.with_progress(names):
             if options.models:
                 results.models.append(steps.compare(name, models.MODELS[name], options.min_bytes))
             elif name == FIRST_CALLS:
@@ -69,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
             elif options.host:
                 results.new_shapes.append(host.new_shapes(name))
             else:
-                results.cases.append(measure.compare(name, CASES[name], peers, bandwidth, options.min_bytes))
+                results.cases.append(measure.compare(name, cases[name], peers, bandwidth, options.min_bytes))
     finally:  # an interrupted run keeps what it measured
         if results.cases or results.models or results.new_shapes or results.first_calls:
             _publish(results, options)
@@ -80,16 +82,11 @@ def run(options: argparse.Namespace) -> int:
 def _publish(results: report.Report, options: argparse.Namespace) -> None:
     if options.json:
         options.json.write_text(json.dumps(results.as_json(), indent=1, allow_nan=False) + "\n")
-    report.show(results)
+    tables.show(results)
     if options.chart:
         from restride.bench.chart import draw
 
         draw(results, options.chart)
-
-
-def _chosen_cases(options: argparse.Namespace) -> list[str]:
-    known = models.MODELS if options.models else [*host.SEQUENCES, FIRST_CALLS] if options.host else CASES
-    return setting.matching(options.only, known, "--list names them")
 
 
 def _chosen_peers(asked: list[str] | None) -> list[str]:
@@ -108,8 +105,8 @@ def _check_options(options: argparse.Namespace) -> None:
         raise UserError("--json and --chart name the same file")
     for path in paths:
         check_output(path, options.force)
-    if (options.models or options.host) and (options.chart or options.peers):
-        raise UserError("--chart and --peers are for the operators' cases, not for --models or --host")
+    if (options.models or options.host or options.sweep is not None) and (options.chart or options.peers):
+        raise UserError("--chart and --peers are for the operators' cases, not for --models, --host or --sweep")
     if options.models and (missing := [name for name in models.PACKAGES if importlib.util.find_spec(name) is None]):
         raise UserError(f"--models needs {' and '.join(missing)}: in restride's folder, pip install '.[models]'")
     if options.chart and options.chart.suffix.lower() not in CHART_SUFFIXES:

@@ -9,9 +9,9 @@ import torch
 
 from restride.backends import detect
 from restride.backends.profile import device_name
-from restride.bench import inputs, measure
+from restride.bench import inputs, measure, workloads
 from restride.bench.case import Case
-from restride.bench.report import console, plain_table
+from restride.bench.tables import console, plain_table
 
 
 def run(options: argparse.Namespace) -> int:
@@ -49,13 +49,9 @@ def run(options: argparse.Namespace) -> int:
 def _cases(rows: int, width: int) -> dict[str, Callable[[], Case]]:
     rand, ids = partial(inputs.rand, dtype=inputs.BF16), inputs.ids
     return {
-        "gather": lambda: Case(lambda x, i: x.gather(0, i), (rand(width, rows), ids(width, width, rows))),
-        "index_select": lambda: Case(lambda x, i: x.index_select(0, i), (rand(rows, width), ids(rows, 8 * rows))),
-        "index_add": lambda: Case(
-            lambda x, i, s: x.index_add(0, i, s),
-            (rand(rows, width), ids(rows, 8 * rows), rand(8 * rows, width)),
-            sums=True,
-        ),
-        "repeat": lambda: Case(lambda x: x.repeat(2, 4), (rand(rows, width),)),
-        "vstack": lambda: Case(torch.vstack, ([rand(width, rows).T for _ in range(4)],)),
+        "gather": lambda: workloads.gather(rand(width, rows), 0, ids(width, width, rows)),
+        "index_select": lambda: workloads.select(rand(rows, width), 0, ids(rows, 8 * rows)),
+        "index_add": lambda: workloads.add(rand(rows, width), 0, ids(rows, 8 * rows)),
+        "repeat": lambda: workloads.repeat(rand(rows, width), 2, 4),
+        "vstack": lambda: workloads.join(torch.vstack, [rand(width, rows).T for _ in range(4)]),
     }

@@ -8,7 +8,7 @@ import torch
 
 from restride.backends import detect, tuning
 from restride.backends.profile import device_name
-from restride.bench import report, search
+from restride.bench import search, tables
 from restride.cli import setting
 from restride.cli.errors import UserError, check_output
 from restride.dispatch import routing
@@ -36,9 +36,9 @@ def run(options: argparse.Namespace) -> int:
     if routing.can_override():  # the sizes are the drop-in's
         searches |= dict.fromkeys(tuning.SIZES, search.least_size)
     rules: dict[str, Any] = {}
-    table = report.plain_table(["rule"], ["shipped", "found", "speed-up"])
+    table = tables.plain_table(["rule"], ["shipped", "found", "speed-up"])
     torch.manual_seed(0)
-    for name in report.with_progress(list(searches)):
+    for name in tables.with_progress(list(searches)):
         try:
             found = searches[name](backend, name)
         except (search.WrongResult, torch.OutOfMemoryError) as error:
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
         backend = replace(backend, **rules)
         gain = f"{found.gain:.2f}x" if found.gain and found.value != before else ""
         table.add_row(name, tuning.written(before), tuning.written(found.value), gain)
-    report.console().print(f"{device_name(device)}, back end {backend.name}, torch {torch.__version__}", table)
+    tables.console().print(f"{device_name(device)}, back end {backend.name}, torch {torch.__version__}", table)
     code_cache.store(path, tuning.text(backend, device_name(device), rules).encode())
     print(f"Saved {path}, which later runs on this kind of device load.")
     return 0

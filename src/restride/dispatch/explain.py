@@ -9,11 +9,11 @@ import torch
 from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.dispatch import direct, routing
-from restride.dispatch.arguments import engine_arguments, require_plain, split_arguments
-from restride.dispatch.call import lower
 from restride.dispatch.invoke import twin
-from restride.dispatch.planning import REPLACED
 from restride.dispatch.routing import Routing, outright_refusal
+from restride.engine.arguments import engine_arguments, require_plain, split_arguments
+from restride.engine.call import lower
+from restride.engine.planning import REPLACED
 from restride.errors import Invalid, Unsupported
 from restride.kernels.emitter import bind
 from restride.ops import CONTRACT, OPERATORS, SORT, Operator
@@ -80,11 +80,10 @@ class _Explainer(private.TorchDispatchMode):
         except (Invalid, Unsupported) as refusal:
             self.lines.append(f"{operator.name}: pytorch ({refusal})")
             return func(*args, **kwargs)
-        least = sum(transfer.least_bytes() for transfer in lowering.transfers if 0 not in transfer.shape)
         self.lines += [
             f"{operator.name}: {REPLACED if replaced else plan.schedule}",
             f"  back end     {backend.name}{_routing_note(operator, overload, args, kwargs, backend, device)}",
-            f"  bytes        {least:,} to move, {plan.scratch_bytes:,} of scratch",
+            f"  bytes        {lowering.least_bytes():,} to move, {plan.scratch_bytes:,} of scratch",
         ]
         for number, step in enumerate(plan.steps, 1):
             self.lines += [f"\nstep {number}: {step.schedule}", *_describe(step, backend)]

@@ -17,8 +17,8 @@ from torch import Tensor
 
 import restride.dispatch.invoke as calls
 from restride.dispatch import tracking
-from restride.dispatch.arguments import split_arguments
 from restride.dispatch.rules import rule_of
+from restride.engine.arguments import split_arguments
 
 FORMATS = (torch.preserve_format, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 PACKED = "str name, str keyword, str form, Tensor[] tensors, SymInt[] integers, float[] floats"

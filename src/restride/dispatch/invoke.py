@@ -9,12 +9,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from restride.dispatch import bounds, graphs, padding_gradients, routing, tracking
-from restride.dispatch.arguments import require_plain, split_arguments
-from restride.dispatch.call import Call
+from restride.dispatch import graphs, padding_gradients, routing, tracking
 from restride.dispatch.rules import rule_of
+from restride.engine import bounds
+from restride.engine.arguments import require_plain, split_arguments
+from restride.engine.call import Call
 from restride.errors import Invalid
-from restride.ops import OPERATORS
+from restride.ops import OPERATORS, Operator
 from restride.runtime import private
 from restride.watch import record
 from restride.watch.rerun import Rerun
@@ -63,8 +64,7 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
     if out is not None and tracking.is_tracked((out, *inputs)):
         raise Invalid("out= is not differentiable")
     if checked := routing.checks_all() and operator.indexed:
-        with record.aside():
-            bounds.check(operator, given, written)
+        check_aside(operator, given, written)
     call = Call.fitting(operator, given, written)
     # A gradient that is not linear needs what the call overwrites.
     if written is not None and rule.forward and tracking.is_tracked(inputs):
@@ -81,9 +81,14 @@ def runner(call: Call, checked: bool) -> Callable[[], Tensor]:
     if call.is_only_launches:
         return call.run
     if call.needs_check and not checked:
-        with record.aside():
-            bounds.check(call.operator, call.args, call.out)
+        check_aside(call.operator, call.args, call.out)
     return record.aside()(call.run)  # the operators that a back end's replacement calls are PyTorch's own
+
+
+def check_aside(operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
+    """The operators that look at the ids are neither served nor counted."""
+    with record.aside():
+        bounds.check(operator, args, out)
 
 
 def repeating(name: str, keyword: Collection[str]) -> Callable[..., Tensor]:

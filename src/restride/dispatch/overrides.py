@@ -11,12 +11,14 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from restride.dispatch import bounds, routing
-from restride.dispatch.arguments import as_tensor, engine_arguments, split_arguments
-from restride.dispatch.call import Call, logger
+from restride.dispatch import routing
 from restride.dispatch.invoke import attempt, runner
 from restride.dispatch.routing import SMALL, Routing
+from restride.engine import bounds
+from restride.engine.arguments import as_tensor, engine_arguments, split_arguments
+from restride.engine.call import Call
 from restride.errors import CompileFailed, Invalid, Unsupported
+from restride.log import logger
 from restride.ops import Operator
 from restride.runtime import gate, private
 from restride.watch import record

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from restride.dispatch.arguments import split_arguments, with_tensors
 from restride.dispatch.gradients import Input, Rule
+from restride.engine.arguments import split_arguments, with_tensors
 
 
 def is_tracked(tensors: Iterable[Tensor]) -> bool:

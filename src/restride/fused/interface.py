@@ -5,8 +5,8 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
-from restride.dispatch.arguments import require_plain
 from restride.dispatch.invoke import exactly, integer, tensors
+from restride.engine.arguments import require_plain
 from restride.fused.contraction import Factor, Form, Graph, contract
 from restride.fused.steps import library
 from restride.ir.arithmetic import INT32_LIMIT

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.dispatch import bounds, routing
-from restride.dispatch.call import Call
-from restride.dispatch.invoke import runner
+from restride.dispatch import routing
+from restride.dispatch.invoke import check_aside, runner
+from restride.engine.call import Call
 from restride.errors import Invalid
 from restride.fused import reference
 from restride.ops import CONTRACT, SORT, Operator
@@ -47,8 +47,7 @@ def _contract(*args: Any) -> Tensor:
 def _run(operator: Operator, args: tuple[Any, ...], stock: Callable[..., Tensor] | None) -> Tensor:
     try:
         if checked := routing.checks_all():
-            with record.aside():
-                bounds.check(operator, args, None)
+            check_aside(operator, args, None)
         call = Call(operator, args, None)
     except Invalid as error:
         raise ValueError(f"{operator.name}(): {error}") from None

@@ -12,7 +12,7 @@ from restride.ops.layouts import channels_last_order, looks_channels_last
 from restride.ops.operand import Lowering, Operand, parts, require, result_of, wrap_axis
 from restride.ops.scalars import CONVERTIBLE
 
-NARROW_BYTES = 32
+NARROW_BYTES = 32  # a sector
 
 
 def cat(out: Operand | None, inputs: Sequence[Operand], dim: int = 0) -> Lowering:

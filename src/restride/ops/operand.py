@@ -55,6 +55,9 @@ class Lowering:
     result: Operand
     transfers: list[Transfer] = field(default_factory=list)
 
+    def least_bytes(self) -> int:
+        return sum(transfer.least_bytes() for transfer in self.transfers if 0 not in transfer.shape)
+
 
 def parts(dtype: torch.dtype) -> int:
     return 2 if dtype.is_complex else 1

@@ -22,7 +22,7 @@ from restride.ir.transfer import Transfer, View, dense_strides
 from restride.planner.entries import entry_axes, rival_axes, rivals
 from restride.planner.plan import Launch, Plan, Tiling
 
-SAMPLES_PER_PROGRAM = 8
+SAMPLES_PER_PROGRAM = 8  # each is compared with all the others, so a few are work enough
 CROWDED_HITS = 4  # per place: on so small a target, even uniform ids queue up
 FALSE_ALARMS = 0.05  # the share of calls with uniform ids that may search the samples for nothing
 

@@ -14,8 +14,8 @@ MAX_ENTRIES = INT32_LIMIT - 2**16  # positions are int32, and a loop may oversho
 COUNTED_TILE = (8, 512)  # keys ranked by one program, and keys compared with them at a time
 OFFSETS_TILES = (8, 256), (4, 1024)  # digits summed by one program, and tiles at a time: for a few, and for many
 SHALLOW_DEPTH = 8  # keys that a thread ranks, at most, where the index is short
-UNCACHED_DIGIT_BITS = 8
-WARPS, MOVING_WARPS = 4, 8
+UNCACHED_DIGIT_BITS = 8  # with more, runs are written a part of a sector at a time, which is dear outside the cache
+WARPS, MOVING_WARPS = 4, 8  # a step that only moves a long tile has more loads to keep in flight
 # With eight, Triton 3.6 compiles `exchange` wrongly: it takes the last bit of a warp's number for the middle one.
 MAX_SORTING_WARPS = 4
 
@@ -62,7 +62,6 @@ def _radix_sort(plan: Plan, keys: View, count: int, bits: int, kept: Sorted | No
     # Longer tiles make longer runs to move, as long as there are enough of them to fill the device.
     deepest = lanes * backend.radix.depth
     height = deepest if count >= deepest * backend.busy_programs // 4 else min(deepest, lanes * SHALLOW_DEPTH)
-    # Short runs are written a part of a sector at a time, which is dear once they outgrow the cache.
     cached = count * (keys.dtype.size + INT32.size) <= backend.cache_bytes
     passes = ceil_div(bits, backend.max_digit_bits if cached else min(backend.max_digit_bits, UNCACHED_DIGIT_BITS))
     digit_bits, tiles = ceil_div(bits, passes), ceil_div(count, height)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from restride.log import logger
 from restride.runtime import code_cache
 
 SOURCES = Path(__file__).with_name("native")
@@ -78,7 +79,7 @@ def _built_in(folder: Path) -> Path:
     with _alone_in(folder), tempfile.TemporaryDirectory() as workshop:
         if path := whole():
             return path
-        code_cache.logger.info("building the gate, once for this torch")
+        logger.info("building the gate, once for this torch")
         draft = Path(workshop, "gate.so")
         subprocess.run(
             [*_compiler(), *flags, "-o", draft], check=True, capture_output=True, text=True, errors="replace"

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import linecache
-import logging
 import os
 import re
 import stat
@@ -14,11 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from restride.kernels.emitter import Kernel
+from restride.log import logger
 from restride.runtime.locks import Lock
 
 OUR_FILES = re.compile(r"restride_\w+_[0-9a-f]{16}\.(py|so)(\.\w+\.tmp)?")
-
-logger = logging.getLogger("restride")
 
 _loaded: dict[str, Any] = {}
 _lock = Lock()

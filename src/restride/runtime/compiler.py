@@ -13,6 +13,7 @@ from restride.errors import CompileFailed
 from restride.ir.transfer import VECTOR_BYTES
 from restride.kernels.addressing import triton_type
 from restride.kernels.emitter import BoundKernel
+from restride.log import logger
 from restride.runtime import code_cache, private
 from restride.runtime.locks import Lock
 
@@ -43,7 +44,7 @@ def compiled(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, de
         except Exception as error:
             last_line = [type(error).__name__, *str(error).strip().splitlines()][-1]
             kernel = f"{bound.kernel.name} failed to compile: {last_line.strip()}"
-            code_cache.logger.info("%s", kernel, exc_info=True)
+            logger.info("%s", kernel, exc_info=True)
         COMPILED[key] = kernel
     if isinstance(kernel, str):
         raise CompileFailed(kernel)
@@ -55,7 +56,7 @@ def with_any_cache(build: Callable[[], Result]) -> Result:
     try:
         return build()
     except OSError as error:
-        code_cache.logger.info("compiling in a temporary folder: %s", error)
+        logger.info("compiling in a temporary folder: %s", error)
     with _environment_lock, tempfile.TemporaryDirectory() as spare:
         before, os.environ["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR"), spare
         try:

@@ -15,7 +15,7 @@ from restride.kernels.emitter import BoundKernel
 from restride.planner.plan import Measure
 from restride.runtime import compiler
 
-INLINE_COPY_BYTES = 64 << 10
+INLINE_COPY_BYTES = 64 << 10  # so short a copy rides in the command stream; a longer one waits unless it is pinned
 
 
 def allocate(
@@ -97,7 +97,6 @@ class Program:
         )
         if self.backend.is_interpreted:
             return table
-        # A short copy rides in the command stream. A longer one waits for the device unless it is pinned.
         return (table if table.nbytes <= INLINE_COPY_BYTES else table.pin_memory()).to(self.device, non_blocking=True)
 
 

@@ -32,6 +32,7 @@ read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor
 # Named tensors are gone from torch 2.14.
 has_names: Callable[[Tensor], bool] | None = getattr(Tensor, "has_names", None)
 
+# Explicit composites that reach our operators. Most others are factories and views, and must not be re-entered.
 ARRIVING = ("stack", "stack.out", "embedding", "index_put_", "rot90", "_unsafe_index.Tensor", "masked_scatter_backward")
 
 _interpreter_lock = Lock()
@@ -73,7 +74,6 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
         keys = torch._C.DispatchKey
         if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
             return partial(operator._op_dk, keys.CompositeImplicitAutograd)
-        # Most explicit composites are factories and views, which must not be re-entered.
         if operator.name().removeprefix("aten::") in ARRIVING:
             return partial(operator._op_dk, keys.CompositeExplicitAutograd)
     return None

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.dispatch.call import Call, is_capturing, logger, lower
+from restride.engine.call import Call, is_capturing, lower
+from restride.log import logger
 from restride.runtime import gate
 from restride.runtime.locks import Lock
 from restride.watch import tally
@@ -129,8 +130,7 @@ def served(call: Call, run: Callable[[], Tensor], rerun: Rerun | None) -> Tensor
     records, program, name = list(OPEN), call.program, call.operator.name
     verify, compare = (any(getattr(calls, want) for calls in records) for want in ("_verify", "_compare"))
     if program.least_bytes is None:
-        transfers = lower(call.operator, call.args, call.out).transfers
-        program.least_bytes = sum(transfer.least_bytes() for transfer in transfers if 0 not in transfer.shape)
+        program.least_bytes = lower(call.operator, call.args, call.out).least_bytes()
     expectation = seconds = difference = None
     if rerun and (verify or compare) and not is_capturing(program.device):
         with _trying(name):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.dispatch.bounds import first_true
-from restride.dispatch.call import Call
+from restride.engine.bounds import first_true
+from restride.engine.call import Call
 from restride.ir.reduction import EXTREMES, WRITE
 from restride.ir.transfer import Transfer
 from restride.watch.rerun import Rerun

@@ -9,7 +9,7 @@ import torch
 
 from restride.backends import detect
 from restride.backends.profile import Backend
-from restride.dispatch.arguments import split_arguments, with_tensors
+from restride.engine.arguments import split_arguments, with_tensors
 from restride.errors import BadSetting, Unsupported
 from restride.ir.symbols import recipe_of
 from restride.ir.transfer import RESULT, VECTOR_BYTES, power_dividing

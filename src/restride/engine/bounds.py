@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.dispatch.arguments import split_arguments
-from restride.dispatch.call import is_capturing, lower
+from restride.engine.arguments import split_arguments
+from restride.engine.call import is_capturing, lower
 from restride.errors import BadIndex, EmptyAxis
 from restride.ir.transfer import Index, Transfer
 from restride.ops import Operator

@@ -1,6 +1,5 @@
 """One call on its way to the engine: its signature, its remembered program, and its result."""
 
-import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any, cast
@@ -9,19 +8,18 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.dispatch import planning
-from restride.dispatch.arguments import split_arguments
-from restride.dispatch.planning import Signature
+from restride.engine import planning
+from restride.engine.arguments import split_arguments
+from restride.engine.planning import Signature
 from restride.errors import BadIndex, Invalid, Unsupported
 from restride.ir.transfer import VECTOR_BYTES
+from restride.log import logger
 from restride.ops import Operator
 from restride.ops.layouts import is_dense
 from restride.ops.operand import Lowering, Operand
 from restride.runtime import private
 from restride.runtime.launcher import Program, allocate
 from restride.runtime.plan_cache import PlanCache
-
-logger = logging.getLogger("restride")
 
 MAX_INPUTS = 16384  # a join of so many takes about a second to plan
 
