@@ -17,6 +17,7 @@ NO_ATOMICS = {"atomic_types": frozenset()}
 SORTED = {**NO_ATOMICS, "max_owner_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
 TINY_RADIX = {"max_counted_entries": 0, "radix": Tile(warps=1, depth=2), "max_digit_bits": 1}
+SHORT_GROUPS = {**TINY_CACHE, "radix": Tile(warps=1, depth=2)}
 LINES = {"min_line_entries": 0, "lines": Tile(warps=2, depth=2)}
 PIECES = {**LINES, "piece_length": 32, "line_bytes": 1}
 QUEUED = {"min_queue_length": 0, "samples": 32}
@@ -102,6 +103,10 @@ CATALOGUE = {
     "rows": Entry("rows", "index_select", lambda r, i: (r(3, 9, 256, dtype=BF16), 1, i(9, 21))),
     "slabs": Entry("slabs", "index_select", lambda r, i: (r(2, 20, 104), 1, i(20, 70)), TINY_CACHE),
     "slabs_per_element": Entry("slabs", "gather", lambda r, i: (r(20, 104), 0, i(20, 40, 104)), TINY_CACHE),
+    "ordered": Entry("order+ordered", "index_select", lambda r, i: (r(30, 240), 0, i(30, 150)), SHORT_GROUPS),
+    "ordered_two_indices": Entry(
+        "order+ordered", "index", lambda r, i: (r(5, 6, 128), [i(5, 130), i(6, 130)]), SHORT_GROUPS
+    ),
     "repeated": Entry("repeated", "repeat", lambda r, i: (r(30, 64), (5, 1)), TINY_CACHE),
     "transposing": Entry("transposing", "repeat", lambda r, i: (r(72, 136, dtype=BF16).T, (2, 1))),
     "transposing_join": Entry("transposing", "cat", lambda r, i: ([r(72, n).T for n in (40, 24, 80)], 0)),

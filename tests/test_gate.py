@@ -113,7 +113,7 @@ def test_a_verdict_holds_only_for_the_same_call_and_settings():
 
 # Those that the gate cannot make by itself: they adapt their tensors, upload a table, or wait for a count.
 def is_replayed(entry):
-    special = entry.schedule.endswith(("table", "interleaved", "masked", "runs")) or entry.deterministic
+    special = entry.schedule.endswith(("table", "interleaved", "masked", "runs"))
     return not special and entry.operator != "copy_"
 
 
@@ -122,6 +122,7 @@ def is_replayed(entry):
 def test_the_second_call_is_launched_by_the_gate_and_gives_the_same(name):
     entry = CATALOGUE[name]
     first, second, third = (torch.manual_seed(seed) and entry.arguments() for seed in (0, 1, 1))
+    torch.use_deterministic_algorithms(entry.deterministic)
     with profile(**entry.limits), restride.use(min_bytes=0):
         want = entry.function(*third)
         with restride.record() as calls:

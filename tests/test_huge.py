@@ -19,7 +19,7 @@ import restride
 from restride.backends import shipped
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import INT32_LIMIT
-from restride.planner.sorting import MAX_ENTRIES
+from restride.planner.tiles import MAX_ENTRIES
 
 TOTAL, PARTS = 2**31, 16
 I64 = torch.int64  # moves travel in words of 8 bytes where they can, and those must pass the limit too
@@ -138,6 +138,9 @@ HUGE = {
     "slabs": Huge("slabs", select, lambda m: (m.rows(20_000, 256, dtype=I64)[::3], 1, m.ids(20_000, 60_000))),
     "slabs_per_element": Huge(
         "slabs", torch.gather, lambda m: (m.values(4096, count(4096), dtype=U8), 0, m.ids(4096, 4096, count(4096)))
+    ),
+    "ordered": Huge(
+        "order+ordered", select, lambda m: (m.rows(512, dtype=I64)[:, :256], 0, m.ids(count(512), 2 * count(512)))
     ),
     "repeated": Huge("repeated", torch.Tensor.repeat, lambda m: (m.values(count(1024), 4096, dtype=U8), (2, 1))),
     "transposing": Huge("transposing", torch.Tensor.contiguous, lambda m: (m.rows(4096, dtype=U8).T,)),

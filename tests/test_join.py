@@ -40,9 +40,11 @@ def test_few_launches_for_any_number_of_inputs(count, most_steps):
     check_move(torch.vstack, rows)
 
 
-@pytest.mark.parametrize(("width", "schedule"), [(31, "interleaved"), (32, "table")])
-def test_a_dozen_inputs_take_a_table_only_if_each_fills_whole_lines(width, schedule):
-    check_move(torch.cat, [rand(5, width) for _ in range(12)], 1, schedule=schedule)
+@pytest.mark.parametrize(
+    ("width", "count", "schedule"), [(31, 12, "interleaved"), (32, 32, "strided"), (32, 33, "table")]
+)
+def test_inputs_that_fill_whole_lines_take_a_table_only_past_four_launches(width, count, schedule):
+    check_move(torch.cat, [rand(5, width) for _ in range(count)], 1, schedule=schedule)
 
 
 def test_a_device_without_pointer_tables_takes_inputs_in_groups():

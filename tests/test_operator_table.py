@@ -89,7 +89,8 @@ def index(*shape, dtype=torch.int64):
 # Calls on one tensor of four axes. Between them and the inputs below they reach all that the operator can.
 SWEEPS = {
     "gather": [lambda x, d=d: x.gather(d, index(*x.shape)) for d in (0, 3)]
-    + [lambda x: x.gather(2, index(*x.shape[:3], 1).expand(x.shape))],
+    + [lambda x: x.gather(2, index(*x.shape[:3], 1).expand(x.shape))]
+    + [lambda x: x[0, 0].gather(0, index(4 * x.shape[2], 1).expand(-1, x.shape[3]))],
     "index_select": [lambda x, d=d: x.index_select(d, index(4 * x.shape[d])) for d in (0, 2, 3)],
     "index": [
         lambda x: x[:, :, index(4 * x.shape[2])],
@@ -113,7 +114,7 @@ SWEEPS = {
     "copy_": [lambda x, n=n: x.new_empty(n, *x.shape).copy_(x) for n in (1, 2)],
 }
 OF_OTHER_BACK_ENDS = ("whole_rows", "tiles", "atomic_tiles", "fat")
-STEPS = {"tally": "masked", "totals": "masked"}
+STEPS = {"order": "ordered", "tally": "masked", "totals": "masked"}
 
 
 def inputs():

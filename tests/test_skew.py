@@ -116,8 +116,17 @@ def test_no_line_of_memory_takes_a_large_share_of_the_accesses(skew, access, mon
 
     monkeypatch.setattr(builder, access, watch)
     update = restride.index_add_ if "atomic" in access else restride.index_copy_
-    update(rand(100_000), 0, SKEWS[skew](100_000, 20_000), rand(20_000))
-    assert torch.tensor(lines).unique(return_counts=True)[1].max() < 20_000 / 25
+    update(rand(100_000), 0, SKEWS[skew](100_000, 2**16), rand(2**16))
+    assert torch.tensor(lines).unique(return_counts=True)[1].max() < 2**16 / 25
+
+
+@pytest.mark.parametrize(
+    ("places", "count", "sampled"),
+    [(10**5, 2**16 - 1, False), (10**5, 2**16, True), (20, 4095, False), (20, 4096, True)],
+)
+def test_a_short_call_is_sampled_only_if_uniform_ids_would_queue(places, count, sampled):
+    base, index, source = rand(places, device="meta"), ids(places, count, device="meta"), rand(count, device="meta")
+    assert ("sample" in restride.explain(torch.index_add, base, 0, index, source).splitlines()[0]) == sampled
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 70])

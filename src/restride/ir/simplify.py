@@ -95,8 +95,14 @@ def _sort(transfer: Transfer) -> Transfer:
     # Pooled axes stay with the special axis, so that their entries keep their order.
     strides, special = transfer.target.strides, transfer.axis or 0
     if not (transfer.mask or transfer.product):
-        kept.sort(key=lambda axis: -(strides[special if transfer.is_pooled(axis) else axis] or inf))
+        # An update of a single position has no place in the target's order, and goes last if its source has it so.
+        unplaced = 0 if transfer.update and not strides[special] and _is_read_along(transfer, special) else inf
+        kept.sort(key=lambda axis: -(strides[special if transfer.is_pooled(axis) else axis] or unplaced))
     return transfer if kept == list(range(transfer.rank)) else transfer.along(kept)
+
+
+def _is_read_along(transfer: Transfer, axis: int) -> bool:
+    return transfer.shape[axis] > 1 and any(view.strides[axis] == 1 for view in transfer.sources)
 
 
 def _forget_idle_strides(transfer: Transfer) -> Transfer:

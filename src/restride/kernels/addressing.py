@@ -20,6 +20,7 @@ class Addressing:
         # Where Triton cannot see which side of a tile is contiguous, a helper lays the threads along it.
         across = self._crossed or options.get("scattered")
         self.loader = "load_scattered" if across else "load_down" if options.get("pieced") else "tl.load"
+        self.streamed = ', eviction_policy="evict_first"' if options.get("streamed") else ""
         self._structure = structure
         self._tiling = structure.tiling
         self._views = dict(structure.views)

@@ -51,7 +51,8 @@ class Reducing:
         """The source's values. `where` is as for `Addressing.offset`."""
         if "source" not in self._views:
             return "scalar"
-        return self.scaled(f"tl.load(source + {self._addressing.offset('source', **where)}, mask={mask})")
+        hint = self._addressing.streamed
+        return self.scaled(f"tl.load(source + {self._addressing.offset('source', **where)}, mask={mask}{hint})")
 
     def absorb(self, terms: str, mask: str, total: str = "total") -> str:
         """Masked lanes keep their bits."""

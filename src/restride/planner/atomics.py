@@ -10,9 +10,10 @@ from restride.ir.reduction import EXTREMES, SUM, Update, identity
 from restride.ir.simplify import simplify, split_lanes
 from restride.ir.transfer import Transfer, View, power_dividing
 from restride.planner import preferences
-from restride.planner.entries import entry_axes, in_place, numbering, rival_axes, rivals
+from restride.planner.entries import entry_axes, in_place, numbering, rival_axes, rivals, streaming
 from restride.planner.lines import pieces
-from restride.planner.moves import MAX_SLAB_LINES, plan_move
+from restride.planner.lookups import MAX_SLAB_LINES
+from restride.planner.moves import plan_move
 from restride.planner.plan import Launch, Plan
 from restride.planner.queues import in_streams, with_spares, with_winners
 from restride.planner.tiles import flat, flat_scalars
@@ -78,7 +79,7 @@ def _atomics(plan: Plan, transfer: Transfer) -> None:
         return
     vectors = transfer.target.dtype.name in backend.vector_atomic_types
     launch = Launch("atomics", "atomics", *(flat if vectors else flat_scalars)(_in_slabs(transfer, backend), backend))
-    plan.steps += with_spares(plan, in_streams(launch, backend))
+    plan.steps += with_spares(plan, in_streams(streaming(launch, backend), backend))
 
 
 def _in_slabs(transfer: Transfer, backend: Backend) -> Transfer:

@@ -12,10 +12,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
 
+from restride.backends.profile import Backend
 from restride.ir.simplify import lanes
-from restride.ir.transfer import Transfer, dense_strides
+from restride.ir.transfer import VECTOR_BYTES, Transfer, dense_strides
 from restride.planner.moves import plan_move
-from restride.planner.plan import Plan
+from restride.planner.plan import Launch, Plan
 
 MIN_OWN_COLUMNS = 16  # a shorter last axis is flattened with the other features, or most lanes would idle
 SCRATCH_PER_ENTRY = 32  # bytes; about what a sort takes
@@ -60,3 +61,14 @@ def in_place(plan: Plan, transfer: Transfer) -> Transfer:
     if transfer.base:
         plan_move(plan, Transfer(transfer.target_shape, transfer.target, (transfer.base,)))
     return replace(transfer, base=None)
+
+
+def streaming(launch: Launch, backend: Backend) -> Launch:
+    """Rows that are read once, in vectors, should not push out of the cache what is used again."""
+    transfer = launch.transfer
+    if transfer.product or not transfer.sources or not all(transfer.source.strides):
+        return launch
+    size = transfer.source.dtype.size
+    if lanes(transfer) * size < VECTOR_BYTES or prod(transfer.shape) * size <= 2 * backend.cache_bytes:
+        return launch
+    return replace(launch, options={**launch.options, "streamed": True})

@@ -63,14 +63,9 @@ def _share_lines(transfer: Transfer, length: float, backend: Backend) -> bool:
 
 
 def _runs_suit(transfer: Transfer, backend: Backend) -> bool:
-    count, longest = len(transfer.sources), backend.max_pointer_inputs
-    if count > backend.max_join_launches * longest or len(_runs(transfer, backend)) > backend.max_join_launches:
-        return False
-    if count <= longest:
-        return True
-    # A table copies each source on its own, in one launch: the best way if each moves in whole lines.
-    _, *sources = simplify(transfer).extents
-    return any(view.strides[-1] != 1 or shape[-1] * view.dtype.size < backend.line_bytes for view, shape in sources)
+    """A table takes one launch, but the host builds it anew for each call, which takes longer than a few more."""
+    launches = backend.max_join_launches
+    return len(transfer.sources) <= launches * backend.max_pointer_inputs and len(_runs(transfer, backend)) <= launches
 
 
 def _runs(transfer: Transfer, backend: Backend) -> list[list[int]]:

@@ -8,8 +8,8 @@ from restride.ir.dtypes import accumulator
 from restride.ir.transfer import Transfer, dense_strides
 from restride.planner.entries import entry_axes, feature_axes, in_place, rivals
 from restride.planner.plan import Launch, Plan, Tiling
-from restride.planner.sorting import MAX_SORTING_WARPS, plan_sort
-from restride.planner.tiles import staging_capacity, staging_warps, threads
+from restride.planner.sorting import plan_sort
+from restride.planner.tiles import MAX_SORTING_WARPS, staging_capacity, staging_warps, threads
 
 MIN_PIECE_TARGET = 32  # lines of memory; on fewer, even the totals of pieces queue up
 MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays

@@ -8,7 +8,8 @@ from restride.ir.dtypes import INT32
 from restride.ir.simplify import lanes, simplify
 from restride.ir.transfer import VECTOR_BYTES, Index, Row, Transfer, View, dense_strides
 from restride.planner.entries import column_axes, feature_axes
-from restride.planner.moves import MAX_SLAB_LINES, MIN_SLAB_REUSE, plan_move
+from restride.planner.lookups import MAX_SLAB_LINES, MIN_REUSE
+from restride.planner.moves import plan_move
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.segments import UNALIGNED_COLUMNS, plan_segments
 from restride.planner.tiles import covering_width, flat_scalars, threads
@@ -72,7 +73,7 @@ def _slab_bytes(transfer: Transfer, backend: Backend) -> int:
     """How much of each far row the cache can keep while all entries pass, if that pays; else 0."""
     assert transfer.product is not None
     far, line = transfer.product.far, backend.line_bytes
-    if far is None or transfer.shape[0] < MIN_SLAB_REUSE * far.lengths[0]:
+    if far is None or transfer.shape[0] < MIN_REUSE * far.lengths[0]:
         return 0
     fitting = power_below(backend.cache_bytes // far.lengths[0])
     # A narrow slab puts many owners in a warp, where all wait for the longest run. That costs as much as some misses.

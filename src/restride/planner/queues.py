@@ -24,6 +24,8 @@ from restride.planner.plan import Launch, Plan, Tiling
 
 SAMPLES_PER_PROGRAM = 8  # each is compared with all the others, so a few are work enough
 CROWDED_HITS = 4  # per place: on so small a target, even uniform ids queue up
+ALARM_SHARE = 1 / 85  # of the samples: from there a place's queue outlasts the rest of the call, and repays the search
+RISKED_QUEUES = 16  # times the shortest queue worth spreading: a call that could at worst make one is not sampled
 FALSE_ALARMS = 0.05  # the share of calls with uniform ids that may search the samples for nothing
 
 
@@ -70,14 +72,15 @@ def with_spares(plan: Plan, atomics: Launch) -> list[Launch]:
 
 
 def _may_queue(transfer: Transfer, backend: Backend) -> bool:
-    """Whether some ids would send many accesses to a few lines."""
+    """Whether uniform ids would send many accesses to a few lines, or other ids very many."""
     run = 1  # elements that lie side by side in the target, whatever the ids are
     for axis in reversed(range(max(rival_axes(transfer)) + 1, transfer.rank)):
         run *= transfer.shape[axis] if transfer.target.strides[axis] == run else 1
     size = run * transfer.target.dtype.size
     lines = prod(transfer.shape) // rivals(transfer) // run * ceil_div(size, backend.line_bytes)
     queue = rivals(transfer) * ceil_div(min(size, backend.line_bytes), backend.sector_bytes)
-    return queue >= backend.min_queue_length and lines <= backend.max_queued_lines
+    places = ceil_div(transfer.bound * min(size, backend.line_bytes), backend.line_bytes)
+    return queue >= backend.min_queue_length * min(places, RISKED_QUEUES) and lines <= backend.max_queued_lines
 
 
 def _least_hits(samples: int, places: int) -> int:
@@ -105,9 +108,9 @@ def _sampled(plan: Plan, drawn_from: Launch, main: Launch, line: int, **views: V
         tiling=drawn_from.tiling._replace(height=SAMPLES_PER_PROGRAM),
         views={**views, "flags": flags},
         numbers={"point_count": drawn_from.row_count, "least_hits": _least_hits(samples, places)},
-        options=options,
+        options={**options, "alarm_hits": int(ALARM_SHARE * samples)},
         rows=samples,
         streams=1,
     )
     views["flags"] = flags._replace(dtype=INT32)
-    return sample, replace(main, views=views, options={**options, "flag_words": programs // INT32.size})
+    return sample, replace(main, views=views, options={**main.options, **options, "flag_words": programs // INT32.size})

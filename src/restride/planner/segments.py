@@ -6,7 +6,7 @@ from math import prod
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import ceil_div, power_above
 from restride.ir.dtypes import accumulator
-from restride.ir.simplify import lanes
+from restride.ir.simplify import WIDEST_WORD, lanes
 from restride.ir.symbols import largest
 from restride.ir.transfer import Sorted, Transfer, View, dense_strides
 from restride.planner.entries import (
@@ -16,6 +16,7 @@ from restride.planner.entries import (
     in_place,
     owner_count,
     rivals,
+    streaming,
 )
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import plan_sort
@@ -42,6 +43,7 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool, tiling: Tiling | 
         options={"chunk": chunk, "depth": depth if transfer.is_arithmetic else 1},
         rows=owner_count(transfer) * _rows_each(transfer, tiling) if dense else transfer.count(entries),
     )
+    launch = streaming(launch, backend)
     levels, reach = _chunks(plan, launch, runs, chunk) if transfer.is_arithmetic else ([], 0)
     views = {**runs._asdict(), **{f"level{number}": level for number, level in enumerate(levels, 1)}}
     options = {**launch.options, "dense": dense, "levels": len(levels), "chained_loops": backend.chained_loops}
@@ -56,7 +58,8 @@ def _tiling(transfer: Transfer, backend: Backend) -> Tiling:
         # Owners lie side by side, so each thread takes one, on a few lines. Those lines stay in the cache.
         width = min(power_above(transfer.count(columns)), LINES_PER_TILE)
         return Tiling(entries, columns, threads(backend, rule), width, rule.warps, slabs=True)
-    elements = threads(backend, rule) * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
+    short = columns and (count == 1 or count * transfer.target.dtype.size < WIDEST_WORD)
+    elements = threads(backend, rule) * (max(count, UNALIGNED_COLUMNS) if short else count)
     if transfer.count(columns) % (2 * elements) == 0:  # with few entries to an owner, starting programs is the limit
         rule, elements = rule._replace(warps=2 * rule.warps), 2 * elements
     width = covering_width(transfer.count(columns), elements // rule.warps, elements)
@@ -89,7 +92,7 @@ def _chunks(plan: Plan, segments: Launch, runs: Sorted, chunk: int) -> tuple[lis
     strides = dense_strides(transfer.shape, (transfer.axis, *features))
     levels: list[View] = []
     length, longest, reach = transfer.count(entry_axes(transfer)), rivals(transfer), 0
-    options = {"chunk": chunk, "depth": min(plan.backend.chunk_depth, chunk)}
+    options = {**segments.options, "depth": min(plan.backend.chunk_depth, chunk)}
     while longest > 2 * chunk:
         length, longest = length // chunk, ceil_div(longest, chunk)
         size = length * transfer.count(features)

@@ -8,16 +8,13 @@ from restride.ir.dtypes import INT32, INT64
 from restride.ir.transfer import Sorted, Transfer, View
 from restride.planner.entries import entry_axes, numbering, owner_count
 from restride.planner.plan import Launch, Plan, Tiling
-from restride.planner.tiles import flat_scalars
+from restride.planner.tiles import MAX_ENTRIES, MAX_SORTING_WARPS, flat_scalars
 
-MAX_ENTRIES = INT32_LIMIT - 2**16  # positions are int32, and a loop may overshoot the last one
 COUNTED_TILE = (8, 512)  # keys ranked by one program, and keys compared with them at a time
 OFFSETS_TILES = (8, 256), (4, 1024)  # digits summed by one program, and tiles at a time: for a few, and for many
 SHALLOW_DEPTH = 8  # keys that a thread ranks, at most, where the index is short
 UNCACHED_DIGIT_BITS = 8  # with more, runs are written a part of a sector at a time, which is dear outside the cache
 WARPS, MOVING_WARPS = 4, 8  # a step that only moves a long tile has more loads to keep in flight
-# With eight, Triton 3.6 compiles `exchange` wrongly: it takes the last bit of a warp's number for the middle one.
-MAX_SORTING_WARPS = 4
 
 
 def plan_sort(plan: Plan, transfer: Transfer, dense: bool) -> Sorted:

@@ -1,12 +1,15 @@
 """Tilings that several schedules share."""
 
 from restride.backends.profile import Backend, Tile
-from restride.ir.arithmetic import ceil_div, power_above
+from restride.ir.arithmetic import INT32_LIMIT, ceil_div, power_above
 from restride.ir.simplify import lanes, split_lanes
 from restride.ir.transfer import VECTOR_BYTES, Transfer
 from restride.planner.plan import Tiling
 
 LEAST_FILL = 0.85  # of a tile's columns, below which a narrower tile is tried
+MAX_ENTRIES = INT32_LIMIT - 2**16  # of a sort: positions are int32, and a loop may overshoot the last one
+# With eight, Triton 3.6 compiles `exchange` wrongly: it takes the last bit of a warp's number for the middle one.
+MAX_SORTING_WARPS = 4
 
 
 def threads(backend: Backend, tile: Tile) -> int:

@@ -77,8 +77,7 @@ def declined(operator: str, reason: str) -> None:
 
 def served(operator: str, program: Program) -> None:
     """This thread's call is the program, run on the call's own tensors in their order, and nothing else."""
-    # In deterministic mode the gate could not keep PyTorch from filling the result first.
-    if not _library or program.measures or program.deterministic or not _has_driver(program.backend):
+    if not _library or program.measures or not _has_driver(program.backend):
         return
     verdict = _number((operator, True, program.schedule))
     words = [verdict, program.least_bytes or 0, program.scratch_bytes, len(program.steps)]

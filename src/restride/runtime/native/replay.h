@@ -2,7 +2,8 @@
 
 #pragma once
 
-#include <ATen/ops/empty_strided.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "fingerprint.h"
@@ -32,6 +33,7 @@ struct Replay {
   std::vector<int64_t> launches;
   std::vector<int64_t> shape, strides;
   at::TensorOptions options;
+  c10::Allocator* allocator;
   bool in_place;
 
   Replay(std::vector<int64_t> launches, const at::Tensor& result, bool in_place)
@@ -39,6 +41,7 @@ struct Replay {
         shape(result.sizes().vec()),
         strides(result.strides().vec()),
         options(result.options()),
+        allocator(at::empty({0}, options).storage().allocator()),
         in_place(in_place) {}
 
   const Header& header() const { return *reinterpret_cast<const Header*>(launches.data()); }
@@ -48,9 +51,9 @@ struct Replay {
     const c10::DeviceGuard guard(options.device());
     void* stream = nullptr;
     if ((in_place && overlaps(tensors)) || driver.current_stream(options.device().index(), &stream)) return {};
-    const auto result = in_place ? *tensors[0] : at::empty_strided(shape, strides, options);
+    const auto result = in_place ? *tensors[0] : unfilled(shape, strides, options.dtype().toScalarType());
     const auto bytes = header().scratch_bytes;
-    const auto scratch = bytes ? at::empty_strided({bytes}, {1}, options.dtype(at::kByte)) : result;
+    const auto scratch = bytes ? unfilled({bytes}, {1}, at::kByte) : result;
 
     // The written ones come first: one that is copy-on-write then moves.
     c10::SmallVector<int64_t, 16> addresses(-LOWEST_SLOT, int64_t(scratch.mutable_data_ptr()));
@@ -75,6 +78,12 @@ struct Replay {
   }
 
  private:
+  // In deterministic mode `at::empty` would fill what is about to be written.
+  at::Tensor unfilled(c10::IntArrayRef lengths, c10::IntArrayRef steps, at::ScalarType type) const {
+    const c10::DispatchKeySet keys(options.computeDispatchKey());
+    return at::detail::empty_strided_generic(lengths, steps, allocator, keys, type);
+  }
+
   static bool overlaps(c10::ArrayRef<const at::Tensor*> tensors) {
     const auto start = [](const at::Tensor* tensor) { return uint64_t(tensor->const_data_ptr()); };
     const auto end = [&](const at::Tensor* tensor) { return start(tensor) + tensor->nbytes(); };
