@@ -229,6 +229,7 @@ CATALOGUE = {
         SORTED,
     ),
     "lines": Entry("lines", "scatter_add", elements(3, 90, 50, BF16), LINES),
+    "lines_to_one_place": Entry("lines", "scatter_add", elements(9, 1, 20), LINES),
     "lines_mean": Entry("lines", "scatter_reduce", elements(9, 12, 16, F32, "mean"), LINES, True, ALONE),
     "lines_last_write": Entry("strided+lines", "scatter", elements(5, 200, 30), LINES, deterministic=True),
     "pieces": Entry("strided+pieces", "scatter_add", elements(2, 40, 150), PIECES),
@@ -242,6 +243,7 @@ CATALOGUE = {
     "scanned_amin": Entry(SCANNED, "index_reduce", columns(16, 20, 30, F32, "amin"), SORTED, keyword=ALONE),
     "scanned_last_write": Entry(SCANNED, "index_copy", columns(16, 20, 30, BF16), SORTED, deterministic=True),
     "scanned": Entry(SCANNED, "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),
+    "scanned_to_one_place": Entry(SCANNED, "index_add", columns(17, 1, 20), SORTED),
     "scanned_per_line": Entry(
         SCANNED,
         "scatter_add",

@@ -206,3 +206,14 @@ def test_no_call_waits_for_the_device(deterministic):
             restride.vstack(list(base))
             restride.vstack(list(source[:3000]))  # a table too long to ride in the command stream
         assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [3, 20, 1100])
+def test_lines_whose_entries_all_go_to_their_only_place(length, dtype, route):
+    base, source = rand(17, 1, dtype=dtype), rand(17, length, dtype=dtype)
+    for index in (ids(1, 17, length), ids(1, length).expand(17, -1)):
+        check_sum(torch.scatter_add, base, 1, index, source)
+        check_sum(torch.scatter_reduce, base, 1, index, source, "amax")
+        check_write(torch.scatter, base, 1, index, source)
+    assert f"merged axes  (17, {length}), indexed on axis 1" in restride.explain(torch.scatter, base, 1, index, source)

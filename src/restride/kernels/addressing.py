@@ -107,6 +107,8 @@ class Addressing:
         terms = [coordinates[axis] + ("" if access.strides[axis] else f" * {view}_stride{axis}") for axis in moving]
         # Triton broadcasts a load's pointers to its mask, but not a store's, and never a scalar.
         spanned = rows if view == "target" else (*rows, *self._tiling.columns)
+        if view == "target" and at and self._structure.axis in columns and self._structure.axis not in moving:
+            terms.append(f"0 * {at}")
         if not scalar and not any(axis in spanned for axis in moving):
             terms.append(f"0 * {row}")
         elif self._crossed:
