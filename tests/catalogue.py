@@ -120,7 +120,7 @@ CATALOGUE = {
     "interleaved": Entry("interleaved", "cat", lambda r, i: ([r(70, n % 3 + 1, dtype=BF16) for n in range(50)], 1)),
     "interleaved_stack": Entry("interleaved", "cat", lambda r, i: ([r(300, 1, dtype=BF16) for _ in range(6)], 1)),
     "two_indices": Entry("rows", "index", lambda r, i: (r(5, 6, 128), [i(5, 7, 1), i(6, 4)])),
-    "staged_pairs": Entry("staged", "index", lambda r, i: (r(20, 9, 9), [None, i(9, 36), i(9, 36)])),
+    "staged_pairs": Entry("staged", "index", lambda r, i: (r(20, 9, 9), [None, i(9, 45), i(9, 45)])),
     "slabs_two_indices": Entry("slabs", "index", lambda r, i: (r(4, 5, 104), [i(4, 70), i(5, 70)]), TINY_CACHE),
     "flat_index": Entry("strided", "take", lambda r, i: (r(9, 20).T, i(180, 30, 50))),
     "transposing_short_axes": Entry(

@@ -85,6 +85,7 @@ class Backend:
     vectors: Tile = Tile(warps=4, depth=2)  # flat walks in 16-byte accesses
     scalars: Tile = Tile(warps=4, depth=8)  # flat walks an element at a time
     gathers: Tile = Tile(warps=8, depth=4)  # the same, where each has an id of its own
+    scatters: Tile = Tile(warps=4, depth=4)  # or goes to a place of its own, which takes more registers
     table_scalars: Tile = Tile(warps=2, depth=16)  # or where each program must first search a table
     rows: Tile = Tile(warps=4, depth=2)
     transposing: Tile = Tile(warps=8, depth=8)
@@ -122,7 +123,7 @@ class Backend:
     max_pairs: int = 2**24  # a call with fewer may have a longer axis
     max_counted_entries: int = 8192  # sorting by counting is quadratic, but takes one launch
     max_sorted_line: int = 4096  # entries that one program can sort
-    piece_length: int = 1024  # of a longer line; more would take longer to sort than they save
+    piece_length: int = 512  # of a longer line; more would take longer to sort than they save
     min_line_entries: int = 2**19  # a smaller call does not repay the seconds that such a program takes to compile
     min_queue_length: int = 4096  # fewer accesses to one line of memory are over before they could be spread
     max_queued_lines: int = 512  # more lines keep every slice of the cache busy, whatever the ids are

@@ -29,6 +29,7 @@ MAX_COMPILED_INPUTS = 64  # torch.compile takes minutes over longer lists
 BY_WALL_CLOCK = ("small.", "sweep.")
 LEAST_TURNS, TURNS, SECONDS_OF_TURNS = 3, 7, 0.25  # a long call varies less, and gets fewer
 BATCH_US, MOST_BATCHED = 1000, 30  # calls between two waits for the device, which takes some microseconds itself
+SETTLING_BYTES_PER_S = 1e11  # for some milliseconds after gigabytes go back to the driver, any kernel is slower
 SINGLE_PRECISION_ERROR = 1e-5  # allowed to any fp32 sum, since skew makes some runs far longer than the mean
 
 
@@ -198,7 +199,10 @@ def _fresh(case: Case, dtype: torch.dtype | None = None) -> list[Any]:
 
 def _poison(size: int) -> None:
     """Spoil the block that the next output gets, so that an unwritten element cannot look right."""
-    torch.get_device_module(inputs.device()).empty_cache()
+    module = torch.get_device_module(inputs.device())
+    held = module.memory_reserved()
+    module.empty_cache()
+    time.sleep((held - module.memory_reserved()) / SETTLING_BYTES_PER_S)
     torch.full((size,), 0xFF, dtype=torch.uint8, device=inputs.device())
 
 

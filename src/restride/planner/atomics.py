@@ -24,7 +24,7 @@ def plan_writes(plan: Plan, transfer: Transfer) -> None:
     if launch := pieces(backend, transfer):
         plan.steps.append(launch)
         return
-    launch = Launch("writes", "writes", *flat(_in_slabs(transfer, backend), backend))
+    launch = Launch("writes", "writes", *flat(_in_slabs(transfer, backend), backend, backend.scatters))
     plan.steps += with_winners(plan, in_streams(launch, backend))
 
 
@@ -77,8 +77,8 @@ def _atomics(plan: Plan, transfer: Transfer) -> None:
     if launch := preferences.atomic_tiles(transfer, backend) or pieces(backend, transfer):
         plan.steps.append(launch)
         return
-    vectors = transfer.target.dtype.name in backend.vector_atomic_types
-    launch = Launch("atomics", "atomics", *(flat if vectors else flat_scalars)(_in_slabs(transfer, backend), backend))
+    tiled = flat if transfer.target.dtype.name in backend.vector_atomic_types else flat_scalars
+    launch = Launch("atomics", "atomics", *tiled(_in_slabs(transfer, backend), backend, backend.scatters))
     plan.steps += with_spares(plan, in_streams(streaming(launch, backend), backend))
 
 

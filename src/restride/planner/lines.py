@@ -12,6 +12,9 @@ from restride.planner.sorting import plan_sort
 from restride.planner.tiles import MAX_SORTING_WARPS, staging_capacity, staging_warps, threads
 
 MIN_PIECE_TARGET = 32  # lines of memory; on fewer, even the totals of pieces queue up
+# Lines of memory under each line of the target. On fewer, unsorted entries share enough sectors; a write costs less.
+MIN_SORTED_SUM_TARGET, MIN_SORTED_WRITE_TARGET = 16, 32
+MANY_TO_ONE = 4  # entries to a place, from which a copy of the target in scratch costs less than a sort
 MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
 
 
@@ -44,10 +47,15 @@ def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
     plan.steps.append(launch)
 
 
-def line_tiling(backend: Backend, transfer: Transfer, unordered: bool) -> Tiling | None:
-    """If entries may land in any order, a long line is quicker in pieces."""
-    span = power_above(transfer.shape[-1])
-    fits = backend.max_pairwise_length < span <= (backend.piece_length if unordered else backend.max_sorted_line)
+def line_tiling(backend: Backend, transfer: Transfer, unordered: bool, spares_scratch: bool) -> Tiling | None:
+    """If entries may land in any order, a long line is quicker in pieces, and a short target with no sort at all."""
+    span, longest = power_above(transfer.shape[-1]), backend.max_sorted_line
+    if unordered and spares_scratch and transfer.bound * MANY_TO_ONE > transfer.shape[-1]:
+        longest = 2 * backend.piece_length
+    elif unordered:
+        in_one_warp = transfer.is_arithmetic * backend.warp_size  # whose sort needs no shared memory
+        longest = backend.piece_length if _scatters_widely(transfer, backend) else in_one_warp
+    fits = backend.max_pairwise_length < span <= longest
     return _sorting_tiling(backend, transfer, span) if fits and transfer.rank > 1 else None
 
 
@@ -61,6 +69,8 @@ def plan_lines(plan: Plan, transfer: Transfer, tiling: Tiling, dense: bool) -> N
 def pieces(backend: Backend, transfer: Transfer) -> Launch | None:
     """Atomics or plain writes along longer lines. Sorted, a piece's entries share sectors, and equal ids merge."""
     if prod(transfer.target_shape) * transfer.target.dtype.size < MIN_PIECE_TARGET * backend.line_bytes:
+        return None
+    if not (transfer.is_arithmetic or _scatters_widely(transfer, backend)):
         return None
     if transfer.rank == 1:  # a tile needs an axis for its rows
         transfer = transfer.reshaped((1, *transfer.shape), 1, lambda view: view.strided((0, *view.strides)))
@@ -80,6 +90,12 @@ def _sorting_tiling(backend: Backend, transfer: Transfer, span: int) -> Tiling |
     height = max(threads(backend, rule) * rule.depth // span, 1)
     warps = min(staging_warps(backend, rule, height * span), MAX_SORTING_WARPS)
     return Tiling(tuple(range(last)), (last,), height, span, warps)
+
+
+def _scatters_widely(transfer: Transfer, backend: Backend) -> bool:
+    """Whether the entries of a warp, unsorted, would each take a sector of their own."""
+    lines = MIN_SORTED_SUM_TARGET if transfer.is_arithmetic else MIN_SORTED_WRITE_TARGET
+    return transfer.bound * transfer.target.dtype.size >= lines * backend.line_bytes
 
 
 def _runs_along_lines(transfer: Transfer) -> bool:

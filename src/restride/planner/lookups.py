@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from restride.backends.profile import Backend
+from restride.backends.profile import Backend, Tile
 from restride.ir.arithmetic import ceil_div, power_above, power_below
 from restride.ir.dtypes import INT32
 from restride.ir.simplify import lanes
@@ -23,6 +23,8 @@ from restride.planner.tiles import (
 
 MIN_STAGED_LENGTH = 32  # a shorter axis lies in a few cache lines anyway
 MAX_STAGED_EXCESS = 4  # staging reads the whole axis, so the index must want a fair part of it
+SHORT_AXIS_LINES = 32  # a warp's ids then share lines, whatever they are
+MIN_UNSTAGED_BYTES = 4  # narrower elements leave no time to fetch each by itself
 SHARING_ROWS = 4  # staged together, where they have one index
 MAX_SLAB_LINES = 4  # wider slabs write no faster, and crowd the cache
 MIN_REUSE = 2  # keeping the table in the cache pays only if a row is read again
@@ -53,9 +55,26 @@ def staged(transfer: Transfer, backend: Backend) -> Launch | None:
         )
     shared = tuple(other for other in others if not transfer.index_varies(other))
     if transfer.count(shared) >= max(across, SHARING_ROWS):
+        if size >= MIN_UNSTAGED_BYTES and 2 * length < transfer.bound and is_short(transfer, backend):
+            return None  # the cache serves these as quickly, and lines that no id wants are not read
         # An int64 index outweighs the data. Rows that share theirs load it once, into the same registers.
         others, across = shared, max(across, min(SHARING_ROWS, backend.gather_bytes // 2 // (span * size)))
     return Launch("staged", "staged", transfer, Tiling(others, (last,), across, along, warps), options={"span": span})
+
+
+def is_short(transfer: Transfer, backend: Backend) -> bool:
+    """Whether the indexed axis lies in a few lines, which stay in a multiprocessor's own cache."""
+    assert transfer.axis is not None
+    spread = transfer.bound * transfer.source.strides[transfer.axis] * transfer.source.dtype.size
+    return spread <= SHORT_AXIS_LINES * backend.line_bytes
+
+
+def gather_tile(transfer: Transfer, backend: Backend) -> Tile | None:
+    """For a flat walk with an id for each element. Only a long axis repays the largest programs."""
+    if not transfer.index_varies(-1):
+        return None
+    rule = backend.gathers
+    return rule._replace(warps=min(rule.warps, 2 * backend.scalars.warps)) if is_short(transfer, backend) else rule
 
 
 def ordered(plan: Plan, transfer: Transfer, backend: Backend) -> Launch | None:

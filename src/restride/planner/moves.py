@@ -43,7 +43,7 @@ def any_move(transfer: Transfer, backend: Backend) -> Launch:
         return launch
     if transfer.sources and (tiling := crossed(transfer, backend)):
         return Launch("unaligned", "move", transfer, tiling, options={"crossed": True})
-    return Launch("strided", "move", *flat(transfer, backend, backend.gathers if transfer.index_varies(-1) else None))
+    return Launch("strided", "move", *flat(transfer, backend, lookups.gather_tile(transfer, backend)))
 
 
 def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:

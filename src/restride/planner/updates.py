@@ -19,7 +19,6 @@ from restride.planner.tiles import flat
 # Visiting every owner saves a copy of the base, but past this many owners per entry most have nothing to do.
 MAX_OWNERS_PER_ENTRY = 4
 SMALL_CALL_LENIENCE = 4  # past this, one thread's walk along the line takes longer than further launches
-MAX_WRITTEN_LINE = 8
 COUNTED_SORT_GAIN = 4  # how much cheaper a sort by counting is than one by radix
 
 
@@ -33,22 +32,21 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     crowded = owners <= MAX_OWNERS_PER_ENTRY * entries and not transfer.has_gaps
     scan = scan_tiling(backend, transfer) if crowded else None
     small = _is_small(transfer, backend)
-    # Plain writes along a short line fall in a few sectors anyway.
-    short = not transfer.is_arithmetic and transfer.shape[-1] <= MAX_WRITTEN_LINE
-    unordered = _may_be_unordered(transfer, backend, deterministic) and (small or short or not scan)
+    in_scratch = transfer.is_arithmetic and needs_scratch(transfer)
+    unordered = _may_be_unordered(transfer, backend, deterministic) and (small or not scan)
     preferred = preferences.wants_atomic_tiles(transfer, backend)
     atomics_win = unordered and (small or preferred or _is_narrow(transfer, backend))
-    lines = None if scan else line_tiling(backend, transfer, unordered)
+    lines = None if scan else line_tiling(backend, transfer, unordered, in_scratch)
 
     if lines:
         plan_lines(plan, transfer, lines, crowded)
     elif unordered and not transfer.is_arithmetic:
         plan_writes(plan, transfer)
-    elif atomics_win and not needs_scratch(transfer):
+    elif atomics_win and not in_scratch:
         plan_atomics(plan, transfer)
     elif tiling := owner_tiling(backend, transfer):
         plan_owners(plan, transfer, tiling)
-    elif _has_few_pairs(transfer, backend):
+    elif _has_few_pairs(transfer, backend) and (small or not scan):
         plan.steps.append(Launch("pairwise", "pairwise", *flat(in_place(plan, transfer), backend, backend.vectors)))
     elif atomics_win and _affords_scratch(transfer, small or crowded):
         plan_atomics(plan, transfer)
