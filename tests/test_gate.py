@@ -179,6 +179,15 @@ def test_an_overlap_is_refused_after_a_call_without_one():
     assert torch.equal(buffer, before)
 
 
+def test_an_expanded_index_overlaps_only_what_it_holds():
+    buffer, source = ids(4, 6 + 4 * 50), ids(9, 6, 50)
+    index, base = buffer[:6, None].expand(6, 50), buffer[6:].view(4, 50)
+    want = base.scatter_add(0, index, 2 * source)
+    with restride.use(min_bytes=0), asked() as overloads:
+        base.scatter_add_(0, index, source).scatter_add_(0, index, source)
+    assert overloads.count("scatter_add_") == 1 and torch.equal(base, want)
+
+
 def test_a_copy_on_write_tensor_is_copied_before_the_gate_writes():
     original, index, source = rand(4, 4), ids(4, 4), rand(4, 4)
     before, lazy = original.clone(), original._lazy_clone()

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue import QUEUED, SORTED, TINY_RADIX
+from catalogue import PIECES, QUEUED, SORTED, TINY_RADIX
 from harness import DEVICE, assert_same, assert_sum, check_sum, check_write, exact, ids, profile, rand, served
 
 import restride
@@ -217,3 +217,16 @@ def test_lines_whose_entries_all_go_to_their_only_place(length, dtype, route):
         check_sum(torch.scatter_reduce, base, 1, index, source, "amax")
         check_write(torch.scatter, base, 1, index, source)
     assert f"merged axes  (17, {length}), indexed on axis 1" in restride.explain(torch.scatter, base, 1, index, source)
+
+
+@pytest.mark.parametrize("length", [32, 150])
+@pytest.mark.parametrize("swapped", [None, 0, 7, 8, 9, 30])
+def test_ids_that_ascend_but_for_one_place(length, swapped):
+    index = (torch.arange(length, device=DEVICE) // 3).repeat(3, 1)
+    if swapped is not None:  # an id comes back after another, which a scan of unsorted ids would miss
+        index[1, swapped] = index[1, -1 if length == 32 else 31]
+    arguments = ids(9, 3, 90), 1, index, ids(9, 3, length)
+    with profile(**PIECES):
+        check_sum(torch.Tensor.scatter_add_, *arguments, schedule="lines" if length == 32 else "pieces")
+        torch.use_deterministic_algorithms(True)
+        check_write(torch.Tensor.scatter_, *arguments, schedule="lines", last_wins=True)

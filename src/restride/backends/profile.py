@@ -87,23 +87,23 @@ class Backend:
     gathers: Tile = Tile(warps=8, depth=4)  # the same, where each has an id of its own
     scatters: Tile = Tile(warps=4, depth=4)  # or goes to a place of its own, which takes more registers
     table_scalars: Tile = Tile(warps=2, depth=16)  # or where each program must first search a table
-    rows: Tile = Tile(warps=4, depth=2)
-    transposing: Tile = Tile(warps=8, depth=8)
+    rows: Tile = Tile(warps=4, depth=2)  # as for `vectors`
+    transposing: Tile = Tile(warps=8, depth=8)  # so large that both sides are whole lines
     staged: Tile = Tile(warps=4, depth=16)  # `warps` is the least; a long row takes more
     unaligned: Tile = Tile(warps=2, depth=32)  # `warps` is the most
     unaligned_columns: int = 8  # that each thread takes
-    interleaved: Tile = Tile(warps=4, depth=16)
-    masked: Tile = Tile(warps=2, depth=16)
+    interleaved: Tile = Tile(warps=4, depth=16)  # deep, to share out each search of the table
+    masked: Tile = Tile(warps=2, depth=16)  # few warps, since the scan of the mask crosses them
     tally: Tile = Tile(warps=4, depth=64)  # fewer than 2**15 elements
-    totals: Tile = Tile(warps=16, depth=8)
+    totals: Tile = Tile(warps=16, depth=8)  # large, since its one program works alone
     scanned: Tile = Tile(warps=4, depth=16)  # as for `staged`
     lines: Tile = Tile(warps=2, depth=8)  # the same
     radix: Tile = Tile(warps=4, depth=8)  # Triton 3.0 takes minutes to compile a sort that is four times as deep
     segments: Tile = Tile(warps=2, depth=2)  # deeper, and 16-bit rows run short of registers
     gathered: Tile = Tile(warps=2, depth=4)  # the same, where each entry looks its row up
-    owners: Tile = Tile(warps=4, depth=4)
+    owners: Tile = Tile(warps=4, depth=4)  # `depth` is the rivals that a lane loads at once
     chunk_length: int = 32  # entries of one target that a program combines before others must help; at least so many
-    chunk_depth: int = 8
+    chunk_depth: int = 8  # a chunk is never ragged, so its loop can run deeper than an owner's
     max_digit_bits: int = 11  # per pass of the radix sort
     samples: int = 1024  # entries that are drawn to find the target's busy places
     max_streams: int = 256  # stretches of a walk that are worked on at once
@@ -118,7 +118,7 @@ class Backend:
     max_unaligned_bytes: int = 2  # wider elements leave time to work out each one's address
     max_join_launches: int = 4  # more than this, and a table is cheaper
     max_owner_entries: int = 2048  # an index that every program can afford to read whole
-    max_owner_programs: int = 4096
+    max_owner_programs: int = 4096  # past this, all those readings take longer than a sort
     max_pairwise_length: int = 8  # comparing every pair of entries on the axis is quadratic
     max_pairs: int = 2**24  # a call with fewer may have a longer axis
     max_counted_entries: int = 8192  # sorting by counting is quadratic, but takes one launch
@@ -132,7 +132,7 @@ class Backend:
 
     # Calls that the drop-in leaves to PyTorch, which spends less host time on them.
     min_bytes: int = 32 * MIB  # moves in about the time that the host spends on a served call
-    min_bytes_per_input: int = 8 * MIB
+    min_bytes_per_input: int = 8 * MIB  # the same for each input of a join
 
     # Kernels of the back end's own.
     schedules: Mapping[str, Callable[[Work], Kernel | None]] = field(default_factory=dict)  # asked first, in order

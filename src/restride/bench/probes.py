@@ -39,7 +39,6 @@ TILES: dict[str, Callable[[int], list[Case]]] = {
         _contiguous(rand(n * 260, 1003)[:, 1:-1]),
         _direct("cat", [rand(n * 2600, width) for width in (21, 70, 9)], 1),
         _direct("index_select", rand(n * 500, 75), 0, ids(n * 500, n * 3500)),
-        _added(n * 1000, 11, ids(n * 1000, n * 12_000)),
     ],
     "gathers": lambda n: [
         _direct("take", rand(n * 20_000), ids(n * 20_000, n * 100_000)),

@@ -108,7 +108,7 @@ class Addressing:
         # Triton broadcasts a load's pointers to its mask, but not a store's, and never a scalar.
         spanned = rows if view == "target" else (*rows, *self._tiling.columns)
         if view == "target" and at and self._structure.axis in columns and self._structure.axis not in moving:
-            terms.append(f"0 * {at}")
+            terms.append(f"0 * {at}")  # a target of one position
         if not scalar and not any(axis in spanned for axis in moving):
             terms.append(f"0 * {row}")
         elif self._crossed:

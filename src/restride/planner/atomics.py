@@ -18,6 +18,8 @@ from restride.planner.plan import Launch, Plan
 from restride.planner.queues import in_streams, with_spares, with_winners
 from restride.planner.tiles import flat, flat_scalars
 
+MIN_SLAB_SECTORS = 2  # a narrower slab takes twice as long as none, where a row's ids happen to be equal
+
 
 def plan_writes(plan: Plan, transfer: Transfer) -> None:
     transfer, backend = in_place(plan, transfer), plan.backend
@@ -91,7 +93,7 @@ def _in_slabs(transfer: Transfer, backend: Backend) -> Transfer:
     fitting = power_below(min(backend.cache_bytes // transfer.bound, MAX_SLAB_LINES * backend.line_bytes) // size)
     width = power_dividing(fitting, transfer.shape[last])
     cached = prod(transfer.target_shape[transfer.axis :]) * size <= backend.cache_bytes
-    if cached or width * size < backend.sector_bytes:
+    if cached or width * size < MIN_SLAB_SECTORS * backend.sector_bytes:
         return transfer
     first = min(rival_axes(transfer))
     return split_lanes(transfer, width).along((*range(first), last, *range(first, last), last + 1))

@@ -19,6 +19,7 @@ from restride.planner.moves import plan_move
 from restride.planner.plan import Launch, Plan
 
 MIN_OWN_COLUMNS = 16  # a shorter last axis is flattened with the other features, or most lanes would idle
+MANY_TO_ONE = 4  # entries to an owner, from which the target weighs little beside the source
 SCRATCH_PER_ENTRY = 32  # bytes; about what a sort takes
 
 

@@ -6,7 +6,7 @@ from restride.backends.profile import Backend
 from restride.ir.arithmetic import power_above
 from restride.ir.dtypes import accumulator
 from restride.ir.transfer import Transfer, dense_strides
-from restride.planner.entries import entry_axes, feature_axes, in_place, rivals
+from restride.planner.entries import MANY_TO_ONE, entry_axes, feature_axes, in_place, rivals
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import plan_sort
 from restride.planner.tiles import MAX_SORTING_WARPS, staging_capacity, staging_warps, threads
@@ -14,7 +14,6 @@ from restride.planner.tiles import MAX_SORTING_WARPS, staging_capacity, staging_
 MIN_PIECE_TARGET = 32  # lines of memory; on fewer, even the totals of pieces queue up
 # Lines of memory under each line of the target. On fewer, unsorted entries share enough sectors; a write costs less.
 MIN_SORTED_SUM_TARGET, MIN_SORTED_WRITE_TARGET = 16, 32
-MANY_TO_ONE = 4  # entries to a place, from which a copy of the target in scratch costs less than a sort
 MIN_SCANNED_LINES = 16  # lines that must share one sort before it pays
 
 
@@ -48,7 +47,10 @@ def plan_scan(plan: Plan, transfer: Transfer, tiling: Tiling) -> None:
 
 
 def line_tiling(backend: Backend, transfer: Transfer, unordered: bool, spares_scratch: bool) -> Tiling | None:
-    """If entries may land in any order, a long line is quicker in pieces, and a short target with no sort at all."""
+    """If entries may land in any order, a long line is quicker in pieces, and a short target with no sort at all.
+
+    A whole line is worth more where it `spares_scratch`: a copy of the target, for atomics to work in.
+    """
     span, longest = power_above(transfer.shape[-1]), backend.max_sorted_line
     if unordered and spares_scratch and transfer.bound * MANY_TO_ONE > transfer.shape[-1]:
         longest = 2 * backend.piece_length

@@ -24,6 +24,7 @@ from restride.planner.tiles import (
 MIN_STAGED_LENGTH = 32  # a shorter axis lies in a few cache lines anyway
 MAX_STAGED_EXCESS = 4  # staging reads the whole axis, so the index must want a fair part of it
 SHORT_AXIS_LINES = 32  # a warp's ids then share lines, whatever they are
+SHORT_AXIS_THREADS = 256  # larger programs share nothing more there, and wait longer for their slowest warp
 MIN_UNSTAGED_BYTES = 4  # narrower elements leave no time to fetch each by itself
 SHARING_ROWS = 4  # staged together, where they have one index
 MAX_SLAB_LINES = 4  # wider slabs write no faster, and crowd the cache
@@ -74,7 +75,8 @@ def gather_tile(transfer: Transfer, backend: Backend) -> Tile | None:
     if not transfer.index_varies(-1):
         return None
     rule = backend.gathers
-    return rule._replace(warps=min(rule.warps, 2 * backend.scalars.warps)) if is_short(transfer, backend) else rule
+    fewer = min(rule.warps, ceil_div(SHORT_AXIS_THREADS, backend.warp_size))
+    return rule._replace(warps=fewer) if is_short(transfer, backend) else rule
 
 
 def ordered(plan: Plan, transfer: Transfer, backend: Backend) -> Launch | None:

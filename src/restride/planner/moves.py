@@ -43,7 +43,15 @@ def any_move(transfer: Transfer, backend: Backend) -> Launch:
         return launch
     if transfer.sources and (tiling := crossed(transfer, backend)):
         return Launch("unaligned", "move", transfer, tiling, options={"crossed": True})
-    return Launch("strided", "move", *flat(transfer, backend, lookups.gather_tile(transfer, backend)))
+    options = {"apart": True} if _lie_apart(transfer, backend) else {}
+    return Launch("strided", "move", *flat(transfer, backend, lookups.gather_tile(transfer, backend)), options=options)
+
+
+def _lie_apart(transfer: Transfer, backend: Backend) -> bool:
+    """Whether neighbours share no sector of the source. Each thread then does better with one than with a vector."""
+    if transfer.indices and transfer.axis == transfer.rank - 1:
+        return lookups.is_short(transfer, backend) and transfer.bound > lookups.MAX_STAGED_EXCESS * transfer.shape[-1]
+    return any(source.strides[-1] * source.dtype.size >= backend.sector_bytes for source in transfer.sources)
 
 
 def _repeated(transfer: Transfer, backend: Backend) -> Launch | None:

@@ -24,8 +24,7 @@ from restride.planner.plan import Launch, Plan, Tiling
 
 SAMPLES_PER_PROGRAM = 8  # each is compared with all the others, so a few are work enough
 CROWDED_HITS = 4  # per place: on so small a target, even uniform ids queue up
-ALARM_SHARE = 1 / 85  # of the samples: from there a place's queue outlasts the rest of the call, and repays the search
-RISKED_QUEUES = 16  # times the shortest queue worth spreading: a call that could at worst make one is not sampled
+RISKED_QUEUES = 16  # times `min_queue_length`: a queue that only skew can make is risked up to here, to save launches
 FALSE_ALARMS = 0.05  # the share of calls with uniform ids that may search the samples for nothing
 
 
@@ -108,7 +107,7 @@ def _sampled(plan: Plan, drawn_from: Launch, main: Launch, line: int, **views: V
         tiling=drawn_from.tiling._replace(height=SAMPLES_PER_PROGRAM),
         views={**views, "flags": flags},
         numbers={"point_count": drawn_from.row_count, "least_hits": _least_hits(samples, places)},
-        options={**options, "alarm_hits": int(ALARM_SHARE * samples)},
+        options=options,
         rows=samples,
         streams=1,
     )

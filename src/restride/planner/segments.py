@@ -4,12 +4,13 @@ from dataclasses import replace
 from math import prod
 
 from restride.backends.profile import Backend
-from restride.ir.arithmetic import ceil_div, power_above
+from restride.ir.arithmetic import ceil_div, power_above, power_below
 from restride.ir.dtypes import accumulator
 from restride.ir.simplify import WIDEST_WORD, lanes
 from restride.ir.symbols import largest
 from restride.ir.transfer import Sorted, Transfer, View, dense_strides
 from restride.planner.entries import (
+    MANY_TO_ONE,
     column_axes,
     entry_axes,
     feature_axes,
@@ -20,9 +21,10 @@ from restride.planner.entries import (
 )
 from restride.planner.plan import Launch, Plan, Tiling
 from restride.planner.sorting import plan_sort
-from restride.planner.tiles import covering_width, threads
+from restride.planner.tiles import covering_width, fastest_axis, threads
 
-UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors
+UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors; of bytes, twice as many
+MIN_SLAB_COLUMNS = 4  # of a transposed source; each slab reads the sorted order again
 LINES_PER_TILE = 8  # where the index runs along the contiguous axis
 TOTALS_PER_ENTRY = 16  # bytes of partial totals
 SCRATCH_ALLOWANCE = 16 << 20  # bytes, whatever the index: with less, chunks get long enough to hold a call up
@@ -58,12 +60,28 @@ def _tiling(transfer: Transfer, backend: Backend) -> Tiling:
         # Owners lie side by side, so each thread takes one, on a few lines. Those lines stay in the cache.
         width = min(power_above(transfer.count(columns)), LINES_PER_TILE)
         return Tiling(entries, columns, threads(backend, rule), width, rule.warps, slabs=True)
-    short = columns and (count == 1 or count * transfer.target.dtype.size < WIDEST_WORD)
-    elements = threads(backend, rule) * (max(count, UNALIGNED_COLUMNS) if short else count)
+    if columns and any(view.strides[-1] and fastest_axis(view.strides) in entries for view in transfer.sources):
+        return _transposed_tiling(transfer, backend)
+    size = transfer.target.dtype.size
+    ragged = columns and (count == 1 or count * size < WIDEST_WORD)
+    elements = threads(backend, rule) * (max(count, UNALIGNED_COLUMNS, WIDEST_WORD // size) if ragged else count)
     if transfer.count(columns) % (2 * elements) == 0:  # with few entries to an owner, starting programs is the limit
         rule, elements = rule._replace(warps=2 * rule.warps), 2 * elements
     width = covering_width(transfer.count(columns), elements // rule.warps, elements)
     return Tiling(entries, columns, elements // width, width, rule.warps)
+
+
+def _transposed_tiling(transfer: Transfer, backend: Backend) -> Tiling:
+    """Entries lie side by side in the source. So take as few of its columns at a time as stay in the cache."""
+    rule, size = backend.segments, transfer.target.dtype.size
+    entries, columns = entry_axes(transfer), column_axes(transfer)
+    fitting = power_below(backend.cache_bytes // 2 // (transfer.count(entries) * size))
+    # The target is written in whole sectors, unless it weighs little beside the source.
+    light = transfer.count(entries) >= MANY_TO_ONE * owner_count(transfer)
+    least = MIN_SLAB_COLUMNS if light else backend.sector_bytes // size
+    width = min(max(fitting, least), backend.line_bytes // size, power_above(transfer.count(columns)))
+    height = max(threads(backend, rule) * UNALIGNED_COLUMNS // max(width, backend.sector_bytes // size), 1)
+    return Tiling(entries, columns, height, width, rule.warps, slabs=True)
 
 
 def _rows_each(transfer: Transfer, tiling: Tiling) -> int:

@@ -33,7 +33,8 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     scan = scan_tiling(backend, transfer) if crowded else None
     small = _is_small(transfer, backend)
     in_scratch = transfer.is_arithmetic and needs_scratch(transfer)
-    unordered = _may_be_unordered(transfer, backend, deterministic) and (small or not scan)
+    short_writes = not transfer.is_arithmetic and transfer.shape[-1] <= backend.max_pairwise_length  # share sectors
+    unordered = _may_be_unordered(transfer, backend, deterministic) and (small or short_writes or not scan)
     preferred = preferences.wants_atomic_tiles(transfer, backend)
     atomics_win = unordered and (small or preferred or _is_narrow(transfer, backend))
     lines = None if scan else line_tiling(backend, transfer, unordered, in_scratch)

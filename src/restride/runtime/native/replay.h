@@ -86,7 +86,9 @@ struct Replay {
 
   static bool overlaps(c10::ArrayRef<const at::Tensor*> tensors) {
     const auto start = [](const at::Tensor* tensor) { return uint64_t(tensor->const_data_ptr()); };
-    const auto end = [&](const at::Tensor* tensor) { return start(tensor) + tensor->nbytes(); };
+    const auto end = [&](const at::Tensor* tensor) {  // not `nbytes`, by which an expanded index reaches far
+      return start(tensor) + at::detail::computeStorageNbytes(tensor->sizes(), tensor->strides(), tensor->itemsize());
+    };
     return std::any_of(tensors.begin() + 1, tensors.end(), [&, written = tensors[0]](const at::Tensor* read) {
       return start(read) == start(written) || (start(read) < end(written) && start(written) < end(read));
     });
