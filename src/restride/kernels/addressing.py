@@ -106,7 +106,8 @@ class Addressing:
         moving = sorted(axis for axis in coordinates if access.strides[axis] != 0)
         terms = [coordinates[axis] + ("" if access.strides[axis] else f" * {view}_stride{axis}") for axis in moving]
         # Triton broadcasts a load's pointers to its mask, but not a store's, and never a scalar.
-        spanned = rows if view == "target" else (*rows, *self._tiling.columns)
+        # Triton 3.0 does neither, and a base of one position is loaded under the mask of the target's rows.
+        spanned = rows if view in ("target", "base") else (*rows, *self._tiling.columns)
         if view == "target" and at and self._structure.axis in columns and self._structure.axis not in moving:
             terms.append(f"0 * {at}")  # a target of one position
         if not scalar and not any(axis in spanned for axis in moving):
