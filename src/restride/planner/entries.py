@@ -65,11 +65,9 @@ def in_place(plan: Plan, transfer: Transfer) -> Transfer:
 
 
 def streaming(launch: Launch, backend: Backend) -> Launch:
-    """Rows that are read once, in vectors, should not push out of the cache what is used again."""
+    """Streams an update's source, if each of its rows is read once, in vectors."""
     transfer = launch.transfer
     if transfer.product or not transfer.sources or not all(transfer.source.strides):
         return launch
     size = transfer.source.dtype.size
-    if lanes(transfer) * size < VECTOR_BYTES or prod(transfer.shape) * size <= 2 * backend.cache_bytes:
-        return launch
-    return replace(launch, options={**launch.options, "streamed": True})
+    return launch if lanes(transfer) * size < VECTOR_BYTES else launch.streamed(prod(transfer.shape) * size, backend)

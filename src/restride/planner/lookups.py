@@ -41,7 +41,7 @@ def staged(transfer: Transfer, backend: Backend) -> Launch | None:
     if not transfer.indices or axis is None or (axis != last and not transfer.index_varies(last)):
         return None
     length, size, rule = transfer.shape[axis], transfer.target.dtype.size, backend.staged
-    if transfer.source.strides[last] != 1 or not MIN_STAGED_LENGTH <= transfer.bound <= MAX_STAGED_EXCESS * length:
+    if transfer.source.strides[last] != 1 or transfer.bound < MIN_STAGED_LENGTH or is_sparse(transfer):
         return None
     span = power_above(transfer.bound)
     others = tuple(range(last)) if axis == last else (last,)
@@ -61,6 +61,12 @@ def staged(transfer: Transfer, backend: Backend) -> Launch | None:
         # An int64 index outweighs the data. Rows that share theirs load it once, into the same registers.
         others, across = shared, max(across, min(SHARING_ROWS, backend.gather_bytes // 2 // (span * size)))
     return Launch("staged", "staged", transfer, Tiling(others, (last,), across, along, warps), options={"span": span})
+
+
+def is_sparse(transfer: Transfer) -> bool:
+    """Whether the index wants too little of its axis to repay reading all of it."""
+    assert transfer.axis is not None
+    return transfer.bound > MAX_STAGED_EXCESS * transfer.shape[transfer.axis]
 
 
 def is_short(transfer: Transfer, backend: Backend) -> bool:
@@ -86,13 +92,15 @@ def ordered(plan: Plan, transfer: Transfer, backend: Backend) -> Launch | None:
     A full sort would cost much of what it saves. `order` sorts each group of ids on chip, and deals the groups out in
     turn, a tile at a time. The n-th tiles of all groups then run together, and want about the same part of the table.
     """
-    if transfer.rank != 2 or transfer.axis != 0 or not (by_row := rows(transfer, backend)):
+    if transfer.rank != 2 or transfer.axis != 0 or not transfer.indices:
         return None
     count, bound, row_bytes = transfer.shape[0], transfer.bound, transfer.shape[1] * transfer.target.dtype.size
     if row_bytes < MIN_ORDERED_LINES * backend.line_bytes or not MIN_REUSE * bound <= count < MAX_ENTRIES:
         return None
     caches = row_bytes / backend.cache_bytes  # for each row
     if bound * caches < MIN_ORDERED_TABLE or (count - bound) * caches < MIN_ORDERED_REREADS:
+        return None
+    if not (by_row := rows(transfer, backend)):
         return None
     warps, height = min(backend.radix.warps, MAX_SORTING_WARPS), by_row.tiling.height
     sorters = warps * backend.warp_size

@@ -10,13 +10,7 @@ from restride.ir.simplify import simplify
 from restride.ir.transfer import VECTOR_BYTES, ZEROS, Transfer
 from restride.planner import lookups, preferences
 from restride.planner.plan import Launch, Plan, Tiling
-from restride.planner.tiles import (
-    LEAST_FILL,
-    crossed,
-    fill,
-    flat,
-    threads,
-)
+from restride.planner.tiles import LEAST_FILL, crossed, fill, flat, threads
 from restride.planner.transposes import transposing
 
 COPIES_PER_LOAD = 4  # programs for further copies run next, and find the source in the cache
@@ -30,10 +24,8 @@ def plan_move(plan: Plan, transfer: Transfer) -> None:
     schedules = (*preferred, lookups.staged, partial(lookups.ordered, plan), lookups.slabs, lookups.rows, _repeated)
     launch = next(filter(None, (schedule(transfer, plan.backend) for schedule in schedules)), None)
     launch = launch or any_move(transfer, plan.backend)
-    # An output that the cache cannot hold anyway should not push out the table that is still being read.
-    streamed = transfer.indices and prod(transfer.shape) * transfer.target.dtype.size > 2 * plan.backend.cache_bytes
-    if streamed and launch.template in ("move", "ordered"):
-        launch = replace(launch, options={**launch.options, "streamed": True})
+    if transfer.indices and launch.template in ("move", "ordered"):
+        launch = launch.streamed(prod(transfer.shape) * transfer.target.dtype.size, plan.backend)
     plan.steps.append(launch)
 
 
@@ -50,7 +42,7 @@ def any_move(transfer: Transfer, backend: Backend) -> Launch:
 def _lie_apart(transfer: Transfer, backend: Backend) -> bool:
     """Whether neighbours share no sector of the source. Each thread then does better with one than with a vector."""
     if transfer.indices and transfer.axis == transfer.rank - 1:
-        return lookups.is_short(transfer, backend) and transfer.bound > lookups.MAX_STAGED_EXCESS * transfer.shape[-1]
+        return lookups.is_short(transfer, backend) and lookups.is_sparse(transfer)
     return any(source.strides[-1] * source.dtype.size >= backend.sector_bytes for source in transfer.sources)
 
 

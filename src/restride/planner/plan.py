@@ -1,7 +1,7 @@
 """What the planner decides: a list of launches, and the scratch memory between them."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from restride.ir.symbols import largest
 from restride.ir.transfer import SCRATCH, Transfer, View
 
 SCRATCH_ALIGNMENT = 256  # no two scratch arrays share a cache line
+MIN_STREAMED = 2  # caches; a fair part of anything smaller is still there for the next operator
 
 
 class Tiling(NamedTuple):
@@ -52,6 +53,12 @@ class Launch:
     reach: int = 0  # the largest offset into `views`
     wide: bool = False  # count in 64 bits even if 32 would do
     kernel: Kernel | None = None  # a back end's own, in place of the template and the tiling
+
+    def streamed(self, passing_bytes: int, backend: Backend) -> "Launch":
+        """What passes once, and is too large for the cache anyway, should not push out what is used again."""
+        if passing_bytes <= MIN_STREAMED * backend.cache_bytes:
+            return self
+        return replace(self, options={**self.options, "streamed": True})
 
     @property
     def row_count(self) -> int:
