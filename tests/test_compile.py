@@ -17,6 +17,7 @@ VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padde
 VECTORISED += ["unpacked_rows", "fused_rows"]
 CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
 OLD_TRITON = Path(__file__).parents[1] / ".venv/triton-3.0/bin/python"
+with_old_triton = pytest.mark.skipif(not OLD_TRITON.exists(), reason="`make triton-3.0` sets it up")
 
 
 @pytest.fixture
@@ -69,13 +70,19 @@ def test_every_schedule_compiles_for(profile, target, compiled):
     assert max(entry["shared_bytes"] for entry in entries.values()) <= 64 << 10
 
 
-@pytest.mark.skipif(not OLD_TRITON.exists(), reason="`make triton-3.0` sets it up")
+@with_old_triton
 @pytest.mark.parametrize(("profile", "own"), [("metax", {"whole_rows", "tiles", "atomics"}), ("kunlunxin", {"fat"})])
 def test_triton_3_0_compiles_what_the_older_stacks_get(profile, own, compiled):
     in_chunks = "segments_by_column_in_chunks", "fused_narrow_heads"
     entries, built, version = compiled(profile, "sm_80", "--whole", *in_chunks, executable=OLD_TRITON)
     assert version == "3.0.0" and built >= own | {"segments", "rank", "owners", "masked", "transposing", "folded"}
     assert any(uses(entry, "atom|red") for entry in entries.values()) == (profile == "metax")
+
+
+@with_old_triton
+def test_triton_3_0_compiles_broadcast_operands(compiled):
+    entries, _, version = compiled("metax", "sm_80", "--variant", "broadcast", executable=OLD_TRITON)
+    assert version == "3.0.0" and entries.keys() >= FUSED.keys()
 
 
 def test_the_catalogue_reaches_every_schedule():

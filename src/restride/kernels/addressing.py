@@ -19,7 +19,7 @@ class Addressing:
         self._crossed = options.get("crossed", False)
         # Where Triton cannot see which side of a tile is contiguous, a helper lays the threads along it.
         across = self._crossed or options.get("scattered")
-        self.loader = "load_scattered" if across else "load_down" if options.get("pieced") else "tl.load"
+        self.loader = "load_scattered" if across else "load_down" if options.get("pieced") else "load_tile"
         self.streamed = ', eviction_policy="evict_first"' if options.get("streamed") else ""
         self._structure = structure
         self._tiling = structure.tiling
@@ -105,9 +105,8 @@ class Addressing:
         coordinates |= replaced
         moving = sorted(axis for axis in coordinates if access.strides[axis] != 0)
         terms = [coordinates[axis] + ("" if access.strides[axis] else f" * {view}_stride{axis}") for axis in moving]
-        # Triton broadcasts a load's pointers to its mask, but not a store's, and never a scalar.
-        # Triton 3.0 does neither, and a base of one position is loaded under the mask of the target's rows.
-        spanned = rows if view in ("target", "base") else (*rows, *self._tiling.columns)
+        # Triton does not broadcast a store's pointers to its mask, and never a scalar.
+        spanned = rows if view == "target" else (*rows, *self._tiling.columns)
         if view == "target" and at and self._structure.axis in columns and self._structure.axis not in moving:
             terms.append(f"0 * {at}")  # a target of one position
         if not scalar and not any(axis in spanned for axis in moving):
@@ -119,9 +118,9 @@ class Addressing:
             return " + ".join(_sum(side) for side in sides if side)
         return _sum(terms)
 
-    def load(self, view: str, offset: str, mask: str, other: str | None = None) -> str:
-        beyond = "" if other is None and self.loader == "tl.load" else f", other={other}"
-        return f"{self.loader}({view} + {offset}, mask={mask}{beyond})"
+    def load(self, view: str, offset: str, mask: str, other: str | None = None, streamed: bool = False) -> str:
+        """For any view whose strides are the caller's."""
+        return f"{self.loader}({view} + {offset}, mask={mask}, other={other}{', streamed=True' * streamed})"
 
     def inside(self, rows: str = "row_inside") -> str:
         """The mask of a whole tile, given the mask of its rows."""

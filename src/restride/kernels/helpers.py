@@ -81,6 +81,14 @@ def flat(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_tile(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor, streamed: tl.constexpr = False) -> tl.tensor:
+    """`tl.load` from an operand that may be expanded. Triton 3.0 does not broadcast pointers to their mask."""
+    if mask is not None:
+        pointers, mask = tl.broadcast(pointers, mask)
+    return tl.load(pointers, mask=mask, other=other, eviction_policy="evict_first" if streamed else "")
+
+
+@triton.jit
 def load_scattered(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
     """A load with no contiguous axis. Flat, or Triton may lay its threads down the columns and shuffle twice."""
     tile, inside = tl.broadcast(pointers, mask)

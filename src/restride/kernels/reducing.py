@@ -51,8 +51,8 @@ class Reducing:
         """The source's values. `where` is as for `Addressing.offset`."""
         if "source" not in self._views:
             return "scalar"
-        hint = self._addressing.streamed
-        return self.scaled(f"tl.load(source + {self._addressing.offset('source', **where)}, mask={mask}{hint})")
+        offset = self._addressing.offset("source", **where)
+        return self.scaled(self._addressing.load("source", offset, mask, streamed=bool(self._addressing.streamed)))
 
     def absorb(self, terms: str, mask: str, total: str = "total") -> str:
         """Masked lanes keep their bits."""
@@ -67,7 +67,7 @@ class Reducing:
             return self.full(1, 1)
         view = "base" if "base" in self._views else "target"
         mask = f"{mask} & ~{touched}" if masks_touched and not self.include_self else mask
-        held = f"convert(tl.load({view} + {self._addressing.offset(view, **where)}, mask={mask}), {self.type})"
+        held = f"convert({self._addressing.load(view, self._addressing.offset(view, **where), mask)}, {self.type})"
         held = f"tl.zeros((1, 1), {self.type})" if self._blank else held
         return held if self.include_self else f"tl.where({touched}, {self.full(1, 1)}, {held})"
 
