@@ -21,7 +21,7 @@ from restride.backends import shipped
 from restride.kernels.emitter import bind
 from restride.kernels.structure import Arguments
 from restride.planner import plan
-from restride.runtime import compiler
+from restride.runtime import compiler, gate
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -88,6 +88,9 @@ def main(options):
                 own["built"].append(launch.schedule)
                 text = kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"]
                 own["instructions"] = sorted({*own["instructions"], *INSTRUCTIONS.findall(text)})
+                if target.backend == "cuda":
+                    taken = re.search(r"\.entry [^(]*\(([^)]*)\)", text)[1].count(".param ")
+                    assert taken <= len(kernel.src.fn.arg_names) + len(gate.SPARE_ARGUMENTS)
                 own["shared_bytes"] = max(own["shared_bytes"], kernel.metadata.shared)
     print(json.dumps({"triton": triton.__version__, "entries": found}))
 

@@ -43,7 +43,7 @@ def driver(monkeypatch):
     def loaded(bound, backend):
         kernel = interpreted(bound, backend)
         kernels.append((kernel.launch, bound))
-        return kernel._replace(loaded=private.Loaded(len(kernels), 32 * bound.warps, 0, 2))
+        return kernel._replace(loaded=private.Loaded(len(kernels), 32 * bound.warps, 0))
 
     @ctypes.CFUNCTYPE(ctypes.c_int, pointer, *[ctypes.c_uint] * 7, pointer, ctypes.POINTER(pointer), pointer)
     def launch(function, programs, *rest):
@@ -138,6 +138,14 @@ def test_the_second_call_is_launched_by_the_gate_and_gives_the_same(name):
         assert_same(got, want)
     elif entry.operator not in ("scatter", "index_copy", "put", "index_put"):
         torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_the_gate_launches_what_triton_keeps_only_as_a_binary(tmp_path):
+    script = "import test_gate; test_gate.test_the_second_call_is_launched_by_the_gate_and_gives_the_same('rows')"
+    done = python("-c", script, TRITON_STORE_BINARY_ONLY=1, TRITON_CACHE_DIR=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert list(tmp_path.glob("*/*.cubin")) and not list(tmp_path.glob("*/*.ptx"))
 
 
 def test_launches_are_not_reused_for_another_alignment_layout_or_scalar():

@@ -21,6 +21,9 @@ from restride.runtime.launcher import Program
 
 Place = tuple[str, str]  # an overload and a dispatch key
 
+# Triton appends pointers to scratch of its own: two so far, and null where unused. The driver ignores any beyond those.
+SPARE_ARGUMENTS = (0,) * 4
+
 
 class Verdict(NamedTuple):
     operator: str
@@ -84,9 +87,10 @@ def served(operator: str, program: Program) -> None:
     for kernel, bound in program.steps:
         if bound.pieces or not kernel.loaded:
             return
-        function, threads, shared_bytes, hidden = kernel.loaded
-        words += (function, bound.programs, threads, shared_bytes, len(bound.pointers), len(bound.scalars) + hidden)
-        words += (*itertools.chain(*bound.pointers), *bound.scalars, *(0,) * hidden)
+        function, threads, shared_bytes = kernel.loaded
+        scalars = (*bound.scalars, *SPARE_ARGUMENTS)
+        words += (function, bound.programs, threads, shared_bytes, len(bound.pointers), len(scalars))
+        words += (*itertools.chain(*bound.pointers), *scalars)
     _library.served(struct.pack(f"{len(words)}q", *words), len(words))
 
 

@@ -143,21 +143,16 @@ class Loaded(NamedTuple):
     function: int
     threads: int
     shared_bytes: int
-    hidden_arguments: int  # that follow its own, and may be null
 
 
 def loaded(compiled: Any) -> Loaded | None:
     """None if only Triton can launch it."""
     try:
         known = compiled.metadata
-        # Triton appends pointers to scratch of its own, so the parameters are counted in the PTX.
-        entry = re.search(r"\.entry [^(]*\(([^)]*)\)", compiled.asm["ptx"])
-        if not entry or known.num_ctas != 1 or known.global_scratch_size or known.profile_scratch_size:
+        if known.num_ctas != 1 or known.global_scratch_size or known.profile_scratch_size:
             return None
-        hidden = entry[1].count(".param ") - len(compiled.src.fn.arg_names)
-        threads = known.num_warps * known.target.warp_size
-        return Loaded(int(compiled.function), threads, known.shared, hidden) if hidden >= 0 else None
-    except (AttributeError, KeyError):
+        return Loaded(int(compiled.function), known.num_warps * known.target.warp_size, known.shared)
+    except AttributeError:
         return None
 
 
