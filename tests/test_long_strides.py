@@ -14,7 +14,7 @@ from restride.ir.arithmetic import ceil_div
 
 # `repeated` needs long rows, which the catalogue's have only because their axes merge.
 ENTRIES = CATALOGUE | {"repeated": CATALOGUE["repeated"]._replace(build=lambda r, i: (r(3, 1024), (5, 1)))}
-REPLANNED = "slabs_two_indices", "ordered_two_indices"  # there are other entries of their schedules
+REPLANNED = {"slabs_two_indices": "strided", "ordered_two_indices": "rows"}  # other entries cover their own
 SPAN, ROOM = 4 * 2**31, 1 << 16  # bytes: to reach across, and for one operand's row
 PERIOD = 64 * ROOM  # all rows of an operand start at the same place in this, so that none lands on another's
 MOST_ROWS = 1024  # each may add a period to the span
@@ -40,7 +40,7 @@ def test_strides_past_2_to_the_31(much_memory):
         arguments = tree_map_only(torch.Tensor, partial(stretched, buffer, places), compact := entry.arguments())
         assert next(places), name
         if not entry.operator.startswith("pad"):
-            entry.check(arguments, None if name in REPLANNED else entry.schedule)
+            entry.check(arguments, REPLANNED.get(name, entry.schedule))
             continue
         # On a GPU, PyTorch refuses most pads of such a tensor.
         with profile(**entry.limits), restride.use(min_bytes=0), served(entry.schedule):
