@@ -129,7 +129,7 @@ def test_the_gate_is_loaded_only_from_a_private_place(fault, tmp_path, monkeypat
     monkeypatch.setattr(building.subprocess, "run", compile_)
     monkeypatch.setattr(building, "_open", lambda path: opened.append((path.parent == folder, path.read_bytes())))
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(folder))
-    building.load.__wrapped__()
+    building._built_and_opened()
     assert opened == [(fault == "open file", b"new")]
     warned = any("Other users can write" in str(one.message) for one in recwarn)
     assert warned == (fault in ("open folder", "another's folder"))

@@ -17,6 +17,10 @@ class CompileFailed(Unsupported):
     """Triton could not build or load one of the call's kernels. Nothing has been written."""
 
 
+class ShortOfMemory(Exception):
+    """No schedule's scratch fits. The call goes to PyTorch, whose kernel keeps the guarantees for it."""
+
+
 class EmptyAxis(BadIndex):
     """There are ids for an axis of length 0, which needs no look at their values."""
 

@@ -19,6 +19,8 @@ PROFILE = Backend(
     is_present=lambda: (is_own_torch() or shutil.which("xpu-smi") is not None) and has_cuda_device(),
     # Intel has a tool of the same name.
     fit=lambda backend, device: backend if is_own_torch() or is_imitation(device) else None,
+    # Without these, its Triton ignores a load's `other` and a store's mask.
+    compile_environment={"TRITONXPU_OTHER_SIM": "1", "TRITONXPU_STORE_MASK_SIM": "1"},
     max_warps=16,
     max_programs=CLUSTERS,  # its grid may be longer, but a cluster runs one program at a time
     busy_programs=CLUSTERS,

@@ -14,10 +14,17 @@ def is_present() -> bool:
     return hasattr(torch, "musa") and torch.musa.device_count() > 0
 
 
+def fit(backend: Backend, device: torch.device) -> Backend:
+    """Its torch does not report the wide warps, so they are told by the capability, as its Triton does."""
+    major, _ = torch.get_device_module(device).get_device_capability(device)
+    backend = on_chip(backend, device)
+    return backend.with_warp_size(128) if major < 3 else backend
+
+
 PROFILE = Backend(
     name="mthreads",
     is_present=is_present,
-    fit=on_chip,
+    fit=fit,
     device_type="musa",
     dispatch_key="PrivateUse1",
     max_warps=8,

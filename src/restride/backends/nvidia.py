@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from restride.backends.profile import ATOMIC_TYPES, KIB, MIB, Backend, Driver, Tile, device_name, triton_stream
+from restride.ir.arithmetic import power_below
 
 BRANDS = re.compile("nvidia|tesla|quadro|geforce|titan|grid", re.IGNORECASE)
 
@@ -28,8 +30,23 @@ def is_imitation(device: torch.device) -> bool:
 def fit(backend: Backend, device: torch.device) -> Backend | None:
     if not is_genuine(device):
         return None
-    # Data that every multiprocessor reads is held once in each half of a partitioned L2.
-    return replace(backend, cache_bytes=torch.cuda.get_device_properties(device).L2_cache_size // 2)
+    return on_card(backend, torch.cuda.get_device_properties(device))
+
+
+def on_card(backend: Backend, card: Any) -> Backend:
+    """`card` is as torch describes one."""
+    partitions = 2 if (card.major, card.minor) == (8, 0) or card.major in (9, 10) else 1  # the A100 and its heirs
+    shared_bytes = getattr(card, "shared_memory_per_block_optin", 64 * KIB)
+    # Where a multiprocessor holds 1,536 threads, programs of 1,024 would leave a third of it idle.
+    halves = getattr(card, "max_threads_per_multi_processor", 0) % (backend.gathers.warps * backend.warp_size) > 0
+    return replace(
+        backend.with_processors(card.multi_processor_count),
+        cache_bytes=card.L2_cache_size // partitions,
+        cache_partitions=partitions,
+        vector_atomic_types=backend.vector_atomic_types if card.major >= 9 else frozenset(),
+        gather_bytes=min(backend.gather_bytes, power_below(shared_bytes // 2)),  # changes of layout need room too
+        gathers=backend.gathers._replace(warps=backend.gathers.warps // 2) if halves else backend.gathers,
+    )
 
 
 PROFILE = Backend(
@@ -42,6 +59,7 @@ PROFILE = Backend(
     max_programs=2**31 - 1,
     max_tile=2**20,
     cache_bytes=25 * MIB,
+    cache_partitions=2,
     atomic_types=ATOMIC_TYPES,
     vector_atomic_types=frozenset({"float32"}),
     float64=True,

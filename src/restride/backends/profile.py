@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from math import ceil, sqrt
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -60,15 +61,18 @@ class Backend:
     guard: Callable[[torch.device], AbstractContextManager[Any]] = torch_guard
     stream: Callable[[int], int] | None = None  # the current one's handle; without it, Triton's ordinary launch is used
     driver: Driver | None = None
+    compile_environment: Mapping[str, str] = field(default_factory=dict)  # variables that its Triton must see
 
     # Limits.
     warp_size: int = 32
     max_warps: int = 4
     max_programs: int = 65_535  # per launch; past it, each program loops over several tiles
     max_tile: int = 16_384  # elements
-    busy_programs: int = 512  # enough to occupy every multiprocessor
+    processors: int = 132  # the multiprocessors that the other numbers are for
+    busy_programs: int = 512  # enough to occupy them all
     max_pointer_inputs: int = 8  # inputs of a join that one launch takes; each costs an element a compare and a select
     cache_bytes: int = 4 * MIB  # what stays in the last-level cache while other data streams past it
+    cache_partitions: int = 1  # of that size; each keeps its own copy of what all processors read
     line_bytes: int = 128
     sector_bytes: int = 32  # the least that moves to or from memory
 
@@ -171,11 +175,24 @@ class Backend:
         tiles: dict[str, Any] = {name: tile._replace(warps=warps(tile.warps)) for name, tile in self.tiles.items()}
         return replace(self, warp_size=size, max_warps=warps(self.max_warps), **tiles)
 
+    def with_processors(self, count: int) -> "Backend":
+        """A chip with fewer is busy sooner, and can afford less of the work that only saves launches."""
+        share = count / self.processors
+        return replace(
+            self,
+            processors=count,
+            busy_programs=ceil(self.busy_programs * share),
+            max_owner_programs=ceil(self.max_owner_programs * share),
+            max_pairs=ceil(self.max_pairs * share),
+            max_counted_entries=ceil(self.max_counted_entries * sqrt(share)),
+        )
+
 
 def on_chip(backend: Backend, device: torch.device) -> Backend:
-    """The profile with this chip's own warp and cache, as far as torch reports them."""
+    """The profile with this chip's own warp, multiprocessors and cache, as far as torch reports them."""
     chip = torch.get_device_module(device).get_device_properties(device)
     backend = backend.with_warp_size(getattr(chip, "warp_size", 0) or backend.warp_size)
+    backend = backend.with_processors(getattr(chip, "multi_processor_count", 0) or backend.processors)
     return replace(backend, cache_bytes=getattr(chip, "L2_cache_size", 0) or backend.cache_bytes)
 
 

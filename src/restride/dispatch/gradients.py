@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 import restride
+from restride.backends import detect
+from restride.runtime import private
 
 
 class Input(NamedTuple):
@@ -113,10 +115,11 @@ def put(grad: Tensor, base: Input, index: Tensor, source: Input, accumulate: boo
 def embedding_backward(
     grad: Tensor, output: Input, index: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Gradients:
-    ids = index.reshape(-1)
+    ignored = index.reshape(-1, 1).long() == padding
+    ids = index.reshape(-1, 1).masked_fill(ignored, 0)
     if by_frequency:
-        grad = shared_out(grad, count(grad[:, :1], 0, ids[:, None]))
-    return (restride.index_select(grad, 0, ids).masked_fill((ids == padding)[:, None], 0).view(output.shape),)
+        grad = shared_out(grad, restride.scatter_add(zeros(ids, (rows, 1)), 0, ids, (~ignored).to(ids.dtype)))
+    return (restride.index_select(grad, 0, ids[:, 0]).masked_fill(ignored, 0).view(output.shape),)
 
 
 def repeat(grad: Tensor, source: Input, repeats: Sequence[int]) -> Gradients:
@@ -159,6 +162,16 @@ def clone(grad: Tensor, source: Input, memory_format: torch.memory_format) -> Gr
     return (grad,)
 
 
+def copy(grad: Tensor, target: Input, source: Input) -> Gradients:
+    return zeros(grad, target.shape), grad
+
+
+def is_plain(grad: Tensor) -> bool:
+    """Whether direct calls take it. A derivative that the drop-in has too may get one batched, or under a mode."""
+    backend = detect.current()
+    return private.is_tracing() or (backend is not None and private.is_ordinary(grad, backend.dispatch_key))
+
+
 def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Zeros that take no memory: a sum reads them as its base, and writes each element once."""
     return like.new_zeros(()).expand(shape)
@@ -178,6 +191,7 @@ def shared_out(grad: Tensor, counts: Tensor) -> Tensor:
     return (grad / counts.clamp(min=1).to(torch.promote_types(grad.dtype, torch.float32))).to(grad.dtype)
 
 
+COPY = Rule(copy, index_position=None)
 UNDEFINED = Rule(scatter_with_reduce, forward=scatter_with_reduce)
 RULES = {
     "gather": Rule(gather),

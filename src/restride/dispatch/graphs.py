@@ -19,11 +19,12 @@ import restride.dispatch.invoke as calls
 from restride.dispatch import tracking
 from restride.dispatch.rules import rule_of
 from restride.engine.arguments import split_arguments
+from restride.runtime import private
 
 FORMATS = (torch.preserve_format, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 PACKED = "str name, str keyword, str form, Tensor[] tensors, SymInt[] integers, float[] floats"
 
-_library = torch.library.Library("restride", "DEF")
+_library = private.lasting(torch.library.Library("restride", "DEF"))
 _library.define(f"call({PACKED}) -> Tensor")
 _library.define(f"run(int[]? order, {PACKED}) -> Tensor")
 _library.define(f"run_(Tensor(a!) written, {PACKED}) -> ()")

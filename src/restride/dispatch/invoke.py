@@ -9,12 +9,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from restride.dispatch import graphs, padding_gradients, routing, tracking
+from restride.dispatch import gradients, graphs, padding_gradients, routing, tracking
 from restride.dispatch.rules import rule_of
 from restride.engine import bounds
 from restride.engine.arguments import require_plain, split_arguments
 from restride.engine.call import Call
-from restride.errors import Invalid
+from restride.errors import Invalid, ShortOfMemory
 from restride.ops import OPERATORS, Operator
 from restride.runtime import private
 from restride.watch import record
@@ -43,13 +43,13 @@ def invoke(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool =
             functional = out is None and name[-1] != "_" and not torch.compiler.is_dynamo_compiling()
             return graphs.traced(name, args, keyword) if functional else graphs.enter(name, args, out, keyword)
     elif not routing.is_disabled():
-        with contextlib.suppress(Invalid):  # for which PyTorch raises its own error
+        with contextlib.suppress(Invalid, ShortOfMemory):  # PyTorch raises its own error, or needs no scratch
             return attempt(name, *args, out=out, sparse_grad=sparse_grad, **keyword)
     return by_pytorch(name, args, {**keyword, "sparse_grad": True} if sparse_grad else keyword, out)
 
 
 def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool = False, **keyword: Any) -> Tensor:
-    """The same on real tensors, but an invalid call raises `Invalid`."""
+    """The same on real tensors, but a call that is for PyTorch raises `Invalid` or `ShortOfMemory`."""
     operator, in_place = OPERATORS[name.removesuffix("_")], name[-1] == "_"
     written = args[0] if in_place else out
     require_plain((*args, *tensors(out=out)) if out is not None else args)
@@ -65,10 +65,11 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
         raise Invalid("out= is not differentiable")
     if checked := routing.checks_all() and operator.indexed:
         check_aside(operator, given, written)
-    call = Call.fitting(operator, given, written)
-    # A gradient that is not linear needs what the call overwrites.
+    call = Call.ready(operator, given, written)
+    # A gradient that is not linear needs what the call overwrites. So autograd sees a copy of the functional result.
     if written is not None and rule.forward and tracking.is_tracked(inputs):
-        return written.copy_(repeating(operator.name, keyword)(written.clone(), *given[1:]))
+        result = repeating(operator.name, keyword)(written.clone(), *given[1:])
+        rule, given, again = gradients.COPY, (written, result), Tensor.copy_
     run = partial(tracking.run, runner(call, checked), rule, given, written, again)
     if not record.OPEN:
         return run()

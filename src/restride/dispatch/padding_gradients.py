@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 import restride.dispatch.invoke as calls
-from restride.backends import detect
-from restride.dispatch.gradients import Gradients, Input, Rule, zeros
+from restride.dispatch.gradients import Gradients, Input, Rule, is_plain, zeros
 from restride.errors import Unsupported
-from restride.runtime import private
 
 
 def _pad(grad: Tensor, source: Input, amounts: Sequence[int], mode: str, value: float) -> Gradients:
@@ -23,10 +21,9 @@ def _pad(grad: Tensor, source: Input, amounts: Sequence[int], mode: str, value: 
     shape = list(grad.shape)
     for axis, (before, after) in enumerate(zip(grown[::2], grown[1::2], strict=True), 1):
         shape[-axis] -= before + after
-    # The drop-in has this gradient too, and there it may come batched, under a mode, or in a type with no kernel.
-    backend, folded = detect.current(), None
-    if private.is_tracing() or (backend and private.is_ordinary(grad, backend.dispatch_key)):
-        with contextlib.suppress(Unsupported):
+    folded = None
+    if is_plain(grad):
+        with contextlib.suppress(Unsupported):  # the drop-in's may be of a type that has no kernel
             folded = calls.invoke("pad_backward", grad, zeros(grad, shape), grown, mode)
     if folded is None:
         folded = _wrapped_by_pytorch(grad, shape, grown[::2])
@@ -41,6 +38,7 @@ def folded_by_pytorch(grad: Tensor, source: Tensor, amounts: Sequence[int], mode
 
 
 def _wrapped_by_pytorch(grad: Tensor, shape: Sequence[int], starts: Sequence[int]) -> Tensor:
+    dtype, grad = grad.dtype, grad.to(torch.promote_types(grad.dtype, torch.float32))
     for axis, start in enumerate(starts, 1):
         length = shape[-axis]
         whole = torch.nn.functional.pad(
@@ -48,7 +46,7 @@ def _wrapped_by_pytorch(grad: Tensor, shape: Sequence[int], starts: Sequence[int
         )
         before, inside, after = whole.chunk(3, -axis)
         grad = before + inside + after
-    return grad
+    return grad.to(dtype)
 
 
 def _fold(grad: Tensor, padded: Input, source: Input, amounts: Sequence[int], mode: str, ids: object = ()) -> Gradients:

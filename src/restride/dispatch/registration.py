@@ -1,13 +1,15 @@
-"""Our entries in PyTorch's dispatcher, and the stock kernels that they cover.
+"""Our entries in PyTorch's dispatcher.
 
-Note [Threads]
-The dispatcher has no lock against readers, and frees a kernel that is taken out even while another thread is in it.
+Note [Entries stay]
+An entry is never taken out. Another thread may be in it, since the dispatcher has no lock against readers. Another
+library may have fetched it to fall back on. And Python goes on calling operators after its exit handlers have run.
 So an entry does not depend on the settings: it reads `routing.active` at each call, and stands aside if that leaves
-it out. Entries are taken out only when no other thread could be in one.
+it out. Switching on and off then changes a few flags.
 """
 
-import sys
 import warnings
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, cast
 
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor
 from restride.backends import detect
 from restride.dispatch import routing
 from restride.dispatch.overrides import override
+from restride.dispatch.own_gradients import above_autograd
 from restride.dispatch.routing import Routing
 from restride.errors import Unsupported
 from restride.ops import OPERATORS, Operator
@@ -24,82 +27,109 @@ from restride.runtime.gate import Place
 from restride.runtime.locks import Lock
 
 lock = Lock()
-_libraries: list[torch.library.Library] = []
-_entries: dict[Place, str] = {}  # with how PyTorch describes ours there
 
 
-class Stock:
-    """Calls the kernel that was at a place before ours."""
+class Entry:
+    """Our Python kernel at one place. Calling the entry calls the kernel beneath it."""
 
-    def __init__(self, place: Place) -> None:
-        self.place, self.kernel = place, _fetched(place)
+    def __init__(self, place: Place, operator: Operator) -> None:
+        self.place, self.operator = place, operator
+        self.beneath = _fetched(place)
+        self.is_alone = self.beneath is None
+        self.is_retired = False  # a newer entry lies above it
+        self.top = ""  # how PyTorch describes the place's kernel until another library covers it
+
+    def register(self) -> None:
+        kernel = (above_autograd if self.place[1].startswith("Autograd") else override)(self)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self.unregister = private.register(*self.place, kernel)
+
+    def is_covered(self) -> bool:
+        return private.top_kernel(*self.place) != self.top
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.kernel is None:
+        if (beneath := self.beneath) is None:
             raise Unsupported(f"PyTorch has no aten::{self.place[0]} for this device")
         try:
-            return cast(Tensor, self.kernel.call_boxed(*args, **kwargs))
+            return cast(Tensor, beneath.call_boxed(*args, **kwargs))
         except RuntimeError as error:
-            # It was itself an override, and has been removed: fetch what is there now.
             if "has been invalidated" not in str(error):
                 raise
         with lock:
-            withdraw()
-            stock = Stock(self.place)
-            install(routing.active)
-        return stock(*args, **kwargs)
+            if self.beneath is beneath:
+                self._fetch_again()
+        return self(*args, **kwargs)
+
+    def _fetch_again(self) -> None:
+        """The kernel beneath was another library's, and is gone. Without a gate, only the top one can be fetched."""
+        if self.is_covered():
+            raise RuntimeError(
+                f"another library has moved its aten::{self.place[0]} from beneath restride's to above it, and only "
+                "restride's gate can follow that. Install a C++20 compiler, or enable restride after that library."
+            )
+        self.unregister()
+        self.beneath = _fetched(self.place)
+        self.register()
+
+
+_entries: dict[Place, Entry] = {}
+_retired: list[Entry] = []
 
 
 def install(rules: Routing | None) -> None:
     """Make the dispatcher follow `rules`. With None, every call is PyTorch's own."""
-    places = _places(rules) if rules else {}
+    places = _places(rules.backend.dispatch_key, rules.operators) if rules else {}
     with lock:
-        if not has_other_threads() or any(map(_is_covered, places.keys() & _entries.keys())):
-            withdraw()
-        if new := {place: operator for place, operator in places.items() if place not in _entries}:
-            _register(new)
+        if places:
+            _enter(places)
         with gate.switching(places, hash(rules)):
             routing.active, detect.chosen = rules, rules.choice if rules else None
 
 
 def withdraw() -> None:
-    """Take every entry out. No other thread may be in one."""
+    """For the benchmark, whose peers must have nothing in front of them. No other thread or library may use one."""
     with lock:
         gate.take_down()
-        while _libraries:
-            private.unregister(_libraries.pop(), {overload for overload, _ in _entries})
+        for entry in (*_entries.values(), *_retired):
+            entry.unregister()
         _entries.clear()
+        _retired.clear()
 
 
-def has_other_threads() -> bool:
-    """Unlike `threading`, this counts autograd's threads only while they are in Python."""
-    return len(sys._current_frames()) > 1
-
-
-def _places(rules: Routing) -> dict[Place, Operator]:
+@lru_cache(maxsize=64)
+def _places(key: str, names: frozenset[str]) -> Mapping[Place, Operator]:
     places: dict[Place, Operator] = {}
-    key = rules.backend.dispatch_key
-    for operator in (OPERATORS[name] for name in rules.operators):
+    for operator in (OPERATORS[name] for name in names):
         places |= {(name, key): operator for name in operator.overloads}
-        places |= {(name, f"Autograd{key}"): operator for name in operator.composites}
+        places |= {(name, f"Autograd{key}"): operator for name in operator.above_autograd}
     return places
 
 
-def _register(places: dict[Place, Operator]) -> None:
-    # All are fetched first, since registering one key changes what another falls back to.
-    stocks = {place: Stock(place) for place in places}
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    with gate.around(place for place in places if stocks[place].kernel), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for place, operator in places.items():
-            kernel = override(operator, place, stocks[place], alone=stocks[place].kernel is None)
-            library.impl(place[0], kernel, place[1], with_keyset=True, allow_override=True)
-    _entries.update({place: repr(_fetched(place)) for place in places})
+def _enter(places: Mapping[Place, Operator]) -> None:
+    """Have an entry on top at each place, with a gate in front of it if one can be built."""
+    if gate.open_once():
+        _retire(list(_entries))
+    elif gate.may_be_covered(places):
+        _retire([place for place, entry in _entries.items() if place in places and entry.is_covered()])
+    if places.keys() <= _entries.keys():
+        return
+    # All are made first, since registering one key changes what another falls back to.
+    new = [Entry(place, operator) for place, operator in places.items() if place not in _entries]
+    with gate.around([entry.place for entry in new if not entry.is_alone]) as is_gated:
+        for entry in new:
+            if is_gated and not entry.is_alone:
+                entry.beneath = _fetched(entry.place)  # the gate's passage
+            entry.register()
+            _entries[entry.place] = entry
+    for entry in new:
+        entry.top = private.top_kernel(*entry.place)
 
 
-def _is_covered(place: Place) -> bool:
-    """Whether another library has since put its kernel over ours."""
-    return repr(_fetched(place)) != _entries[place]
+def _retire(places: list[Place]) -> None:
+    for place in places:
+        _retired.append(entry := _entries.pop(place))
+        entry.is_retired = True
 
 
 def _fetched(place: Place) -> Any:

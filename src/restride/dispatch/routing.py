@@ -1,5 +1,6 @@
 """Which calls the drop-in takes."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,8 @@ def checks_all() -> bool:
 
 
 def is_disabled() -> bool:
-    return detect.is_set("RESTRIDE_DISABLE")
+    """Once Python is finalizing, it imports nothing, and so compiles nothing."""
+    return detect.is_set("RESTRIDE_DISABLE") or sys.is_finalizing()
 
 
 def outright_refusal(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

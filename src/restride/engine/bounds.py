@@ -9,6 +9,7 @@ from torch import Tensor
 
 from restride.engine.arguments import split_arguments
 from restride.engine.call import is_capturing, lower
+from restride.engine.memory import is_stored, unexpanded
 from restride.errors import BadIndex, EmptyAxis
 from restride.ir.transfer import Index, Transfer
 from restride.ops import Operator
@@ -19,33 +20,34 @@ def check(operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
     tensors = split_arguments(args)[0]
     if not tensors or is_capturing(tensors[0].device):
         return
+    if not all(map(is_stored, tensors)):  # which the call itself reports
+        return
     try:
         transfers = lower(operator, args, out).transfers
     except EmptyAxis as empty:
-        problems = [_bad_id(tensors[empty.slot - 1], 0, wraps=False)]
+        problems = [_bad_id(tensors[empty.slot - 1], 0)]
     else:
         slots = [tensors[0], *tensors]  # no index lies in the result's
         given = (index for t in transfers for index in (*t.indices, t.product and t.product.far))
         indices: dict[int, Index] = {index.view.slot: index for index in given if index and not index.trusted}
-        problems = [_bad_id(slots[slot], prod(index.lengths), index.wraps) for slot, index in indices.items()]
+        problems = [_bad_id(slots[slot], prod(one.lengths), one.wraps, one.ignored) for slot, one in indices.items()]
         problems += [_bad_count(transfer, slots) for transfer in transfers]
     if problem := next(filter(None, problems), None):
         raise BadIndex(f"{operator.name}(): {problem}")
 
 
-def _bad_id(ids: Tensor, bound: int, wraps: bool) -> str | None:
-    least = -bound * wraps
-    # An expanded index is looked at once. Its first bad id lies at 0 on those axes.
-    stored = ids.as_strided(
-        [n if stride else min(n, 1) for n, stride in zip(ids.shape, ids.stride(), strict=True)], ids.stride()
-    )
+def _bad_id(ids: Tensor, bound: int, wraps: bool = False, ignored: int | None = None) -> str | None:
+    least, stored = -bound * wraps, unexpanded(ids)  # the first bad id lies at 0 on the axes that are left out
     if not stored.numel():
         return None
     lowest, highest = torch.stack(torch.aminmax(stored)).tolist()
     if least <= lowest and highest < bound:
         return None
     stored = stored.long()
-    position = first_true((stored < least) | (stored >= bound))
+    is_bad = (stored < least) | (stored >= bound)
+    if ignored is not None and not is_bad.logical_and_(stored != ignored).any():
+        return None
+    position = first_true(is_bad)
     return f"index {int(stored[position])} at position {list(position)} is out of bounds for a size of {bound}"
 
 

@@ -1,5 +1,6 @@
 """One call on its way to the engine: its signature, its remembered program, and its result."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,15 +9,15 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.engine import planning
+from restride.engine import memory, planning
 from restride.engine.arguments import split_arguments
 from restride.engine.planning import Signature
-from restride.errors import BadIndex, Invalid, Unsupported
+from restride.errors import BadIndex, Invalid, ShortOfMemory, Unsupported
 from restride.ir.transfer import VECTOR_BYTES
 from restride.log import logger
-from restride.ops import Operator
-from restride.ops.layouts import is_dense
+from restride.ops import OPERATORS, Operator
 from restride.ops.operand import Lowering, Operand
+from restride.planner.lean import PARTS
 from restride.runtime import private
 from restride.runtime.launcher import Program, allocate
 from restride.runtime.plan_cache import PlanCache
@@ -30,26 +31,27 @@ PLANS: PlanCache[tuple[Operand, Program]] = PlanCache(capacity=MAX_INPUTS)
 class Call:
     """A checked, planned and compiled call. Making one raises `Invalid` or `Unsupported`, and writes nothing."""
 
-    __slots__ = ("_addresses", "_result", "args", "operator", "out", "program", "tensors")
+    __slots__ = ("_addresses", "_reserved", "_result", "args", "is_makeshift", "operator", "out", "program", "tensors")
 
-    def __init__(self, operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
-        tensors, addresses, key = _describe(operator, args, out)
+    def __init__(self, operator: Operator, args: Sequence[Any], out: Tensor | None, parts: int = 0) -> None:
+        tensors, addresses, key = _describe(operator, args, out, parts)
         prepared = PLANS.get(key) or prepare(operator, args, out, addresses, Signature._make(key))
         self.operator, self.args, self.out, self.tensors, self._addresses = operator, args, out, tensors, addresses
         self._result, self.program = prepared
+        self._reserved: tuple[Tensor, Tensor | None] | None = None
+        self.is_makeshift = parts > 0  # the next call with its signature may need another plan
 
     @classmethod
-    def fitting(cls, operator: Operator, args: Sequence[Any], out: Tensor | None) -> "Call":
-        """A call whose `out`, if it had another shape, has been resized as PyTorch would."""
-        call = cls(operator, args, out)
-        result = call._result
-        if out is None or out.shape == result.shape:
-            return call
-        if out.numel():
-            message = f"An output with one or more elements was resized since it had shape {list(out.shape)}"
-            warnings.warn(f"{message}, which does not match the required shape {list(result.shape)}.", stacklevel=2)
-        out.resize_(result.shape).as_strided_(result.shape, result.strides)
-        return cls(operator, args, out)
+    def ready(cls, operator: Operator, args: Sequence[Any], out: Tensor | None) -> "Call":
+        """A call that holds all the memory that it needs. Only then is `out` resized, as PyTorch would."""
+        shared = out is not None and memory.overlapping(operator, split_arguments(args)[0], out)
+        call = cls(operator, memory.with_copies(args, shared) if shared else args, out)
+        if out is not None and out.shape != call._result.shape:
+            return call._with_resized(out)
+        call._require_stored()
+        call = call._with_memory()
+        call.is_makeshift |= bool(shared)
+        return call
 
     @property
     def needs_check(self) -> bool:
@@ -61,19 +63,64 @@ class Call:
         return not (self.needs_check or self.operator.name in self.program.backend.operators)
 
     def run(self) -> Tensor:
-        layout, program, result = self._result, self.program, self.out
+        program = self.program
+        (result, scratch), self._reserved = self._reserved or (self._new_result(), program.new_scratch()), None
         logger.debug("%s: %s", self.operator.name, program.schedule)
-        if program.measures:  # any tensor holds the result's slot until then
-            return program([self.tensors[0], *self.tensors], [0, *self._addresses], self._made_to_measure)
-        if result is None:
-            result = allocate(layout.shape, layout.strides, layout.dtype, program.device, program.deterministic)
+        if program.measures:
+            return program([result, *self.tensors], [0, *self._addresses], scratch, self._made_to_measure)
         if replacement := program.backend.operators.get(self.operator.name):
             replacement(*self.operator.with_defaults(self.args), out=result)
             return result
         try:
-            return program([result, *self.tensors], [result.data_ptr(), *self._addresses])
+            return program([result, *self.tensors], [result.data_ptr(), *self._addresses], scratch)
         except BadIndex as error:
             raise BadIndex(f"{self.operator.name}(): {error}") from None
+
+    def _with_resized(self, out: Tensor) -> "Call":
+        _, shape, strides, *_ = self._result
+        stand_in = out.new_empty(0).set_(out.untyped_storage(), out.storage_offset(), shape, strides)
+        call = Call.ready(self.operator, self.args, stand_in)
+        if out.numel():
+            message = f"An output with one or more elements was resized since it had shape {list(out.shape)}"
+            warnings.warn(f"{message}, which does not match the required shape {list(shape)}.", stacklevel=3)
+        call.out = out.resize_(shape).as_strided_(shape, strides)
+        call._reserved = call._reserved and (out, call._reserved[1])
+        return call
+
+    def _require_stored(self) -> None:
+        for slot, tensor in enumerate((self.out, *self.tensors)):
+            if tensor is not None and not memory.is_stored(tensor) and self.program.touches(slot):
+                memory.refuse_unstored(tensor)
+
+    def _with_memory(self) -> "Call":
+        """This call, or else the first leaner one whose scratch fits. See Note [Lean plans]."""
+        result = self._new_result()
+        try:
+            self._reserved = result, self.program.new_scratch()
+            return self
+        except RuntimeError:  # not every device's allocator raises an OutOfMemoryError
+            for parts in PARTS if self.operator.name in OPERATORS else ():
+                call = Call(self.operator, self.args, self.out, parts)
+                with contextlib.suppress(RuntimeError):
+                    call._reserved = result, call.program.new_scratch()
+                    return call
+            if not self._is_as_good_in_pytorch():
+                raise
+        raise ShortOfMemory("no memory for scratch")
+
+    def _is_as_good_in_pytorch(self) -> bool:
+        """Whether its kernel keeps the guarantees: the bits that must repeat, and 16-bit sums that round once."""
+        transfers = lower(self.operator, self.args, self.out).transfers
+        promised = any(t.update and (t.update.repeatable or (t.rounds and t.target.dtype.size < 4)) for t in transfers)
+        return self.operator.name in OPERATORS and not (promised or self.program.deterministic)
+
+    def _new_result(self) -> Tensor:
+        layout, program = self._result, self.program
+        if program.measures:  # any tensor holds the result's slot until then
+            return self.tensors[0]
+        if self.out is not None:
+            return self.out
+        return allocate(layout.shape, layout.strides, layout.dtype, program.device, program.deterministic)
 
     def _made_to_measure(self, size: int) -> Tensor:
         _, (_, *row), strides, dtype, *_ = self._result
@@ -89,12 +136,14 @@ def prepare(
     starts = (out.data_ptr() if out is not None and out.shape == result.shape else 0, *addresses)
     assert signature.backend is not None
     prepared = result, Program(blueprint, starts, signature.backend, signature.inputs[0][3], signature.deterministic)
-    PLANS.put(signature, prepared, len(addresses) + 1)
+    PLANS.put(signature, prepared, len(addresses) + 1 + signature.parts)
     return prepared
 
 
 def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Lowering:
     """The call's transfers, for those who look at a call without running it."""
+    if out is not None:
+        memory.overlapping(operator, split_arguments(args)[0], out)
     return planning.lower(operator, args, Signature._make(_describe(operator, args, out)[2]))
 
 
@@ -104,7 +153,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def _describe(
-    operator: Operator, args: Sequence[Any], out: Tensor | None
+    operator: Operator, args: Sequence[Any], out: Tensor | None, parts: int = 0
 ) -> tuple[Sequence[Tensor], list[int], tuple[Any, ...]]:
     """The tensors in slot order, their addresses, and the fields of the `Signature`."""
     tensors, options = split_arguments(args)
@@ -123,7 +172,7 @@ def _describe(
         (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % VECTOR_BYTES)
         for tensor, address in zip(tensors, addresses)  # noqa: B905, since the keyword takes 0.2 µs
     ]
-    in_place = out is not None and _updates_in_place(operator, tensors, addresses, out)
+    in_place = out is not None and memory.updates_in_place(operator, tensors[0], out)
     device = inputs[0][3]
     backend = detect.for_device(device)
     capturing = backend is not None and len(tensors) > backend.max_join_launches and is_capturing(device)
@@ -131,23 +180,5 @@ def _describe(
     return (
         tensors,
         addresses,
-        (operator.name, options, in_place, deterministic, capturing, backend, tuple(inputs), written),
+        (operator.name, options, in_place, deterministic, capturing, backend, tuple(inputs), written, parts),
     )
-
-
-def _updates_in_place(operator: Operator, tensors: Sequence[Tensor], addresses: list[int], out: Tensor) -> bool:
-    """Whether `out` is the tensor that the operator updates. Any other overlap that PyTorch detects is invalid."""
-    in_place = operator.updates_first and (out is tensors[0] or _place(out) == _place(tensors[0]))
-    start = out.data_ptr()
-    end = start + out.nbytes
-    for slot in range(in_place, len(tensors)):
-        read, address = tensors[slot], addresses[slot]
-        meet = start < end and address < end and start < address + read.nbytes and read.nbytes and not out.is_meta
-        # PyTorch looks only at dense tensors, since others may interleave without touching.
-        if read is out or (meet and all(is_dense(tensor.shape, tensor.stride()) for tensor in (out, read))):
-            raise Invalid("the written tensor overlaps an input")
-    return in_place
-
-
-def _place(tensor: Tensor) -> tuple[object, ...]:
-    return private.read_address(tensor), tensor.shape, tensor.stride(), tensor.dtype

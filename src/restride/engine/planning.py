@@ -39,6 +39,7 @@ class Signature(NamedTuple):
     backend: Backend | None
     inputs: Sequence[Layout]
     out: Layout | None
+    parts: int  # 0 unless memory is short; see Note [Lean plans]
 
 
 Planned = tuple[Operand, Blueprint]
@@ -58,8 +59,8 @@ def lower(operator: Operator, args: Sequence[Any], signature: Signature) -> Lowe
 
 def plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Planned:
     """The result's layout, and the launches that fill it."""
-    # A back end's own schedules are promised plain numbers.
-    if len(signature.inputs) > MAX_TRACED_TENSORS or (signature.backend and signature.backend.schedules):
+    has_own_schedules = signature.backend and signature.backend.schedules  # which are promised plain numbers
+    if len(signature.inputs) > MAX_TRACED_TENSORS or has_own_schedules or signature.parts:
         return _plan(operator, args, signature)
     numbers: list[int] = []
     kinds: list[object] = []
@@ -103,7 +104,7 @@ def _plan(operator: Operator, args: Sequence[Any], signature: Signature) -> Plan
     if operator.name in backend.operators:
         return lowering.result, Blueprint(REPLACED, (), 0, None)
     backend = replace(backend, pointer_tables=False) if signature.capturing else backend
-    made = make_plan(lowering.transfers, backend, signature.deterministic)
+    made = make_plan(lowering.transfers, backend, signature.deterministic, signature.parts)
     kernels = tuple(bind(step, backend.max_programs) for step in made.steps)
     return lowering.result, Blueprint(made.schedule, kernels, made.scratch_bytes, made.measure)
 

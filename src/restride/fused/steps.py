@@ -19,7 +19,7 @@ from restride.runtime import private
 from restride.watch import record
 from restride.watch.rerun import Rerun
 
-library = torch.library.Library("restride", "FRAGMENT")
+library = private.lasting(torch.library.Library("restride", "FRAGMENT"))
 library.define("sort(Tensor index, SymInt[] sizes) -> Tensor")
 library.define(
     "contract(Tensor runs, Tensor? far, bool far_is_runs, Tensor[] factors, str rows, int tested, SymInt[] sizes, "
@@ -48,7 +48,7 @@ def _run(operator: Operator, args: tuple[Any, ...], stock: Callable[..., Tensor]
     try:
         if checked := routing.checks_all():
             check_aside(operator, args, None)
-        call = Call(operator, args, None)
+        call = Call.ready(operator, args, None)
     except Invalid as error:
         raise ValueError(f"{operator.name}(): {error}") from None
     run = runner(call, checked)
@@ -58,7 +58,7 @@ def _run(operator: Operator, args: tuple[Any, ...], stock: Callable[..., Tensor]
 
 
 def _again(operator: Operator, *args: Any) -> Callable[[], Tensor]:
-    return lambda: runner(Call(operator, args, None), routing.checks_all())()
+    return lambda: runner(Call.ready(operator, args, None), routing.checks_all())()
 
 
 def _sort_traced(index: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -28,3 +28,8 @@ def identity(reduction: Reduction, dtype: DType) -> float:
     half = 2 ** (8 * dtype.size - 1)
     lowest, highest = (-inf, inf) if dtype.is_float else (-half, half - 1)
     return lowest if reduction == "amax" else highest
+
+
+def identity_bits(reduction: Reduction, dtype: DType) -> int:
+    """The same as an integer's bits, for integers and for sums. That of floats is -0.0: adding 0.0 would change it."""
+    return -(2 ** (8 * dtype.size - 1)) if dtype.is_float else int(identity(reduction, dtype))

@@ -8,7 +8,7 @@ from operator import mul
 from typing import Literal, NamedTuple
 
 from restride.ir.dtypes import DType
-from restride.ir.reduction import WRITE, Update
+from restride.ir.reduction import EXTREMES, WRITE, Update
 from restride.ir.symbols import largest
 
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment worth knowing
@@ -36,7 +36,7 @@ class View(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The part of the joined axis that one source fills."""
+    """A stretch of the special axis."""
 
     start: int
     length: int
@@ -54,6 +54,7 @@ class Index(NamedTuple):
     steps: tuple[int, ...] = (1,)
     wraps: bool = False  # a negative id counts from the end
     trusted: bool = False  # an earlier call has checked the ids, and nothing else can write to them
+    ignored: int | None = None  # an id whose entries an update leaves out, even if it is out of range
 
 
 class Sorted(NamedTuple):
@@ -124,11 +125,13 @@ class Transfer:
 
     - a lookup (`indices`): the source's coordinate is the sum of where they lead, below `bound`;
     - an update (`indices` and `update`): the target's coordinate is. The target starts as `base`, or as
-      itself without one. An axis along which it has stride 0 is pooled: it only brings more entries;
+      itself without one. An axis along which it has stride 0 is pooled: it only brings more entries.
+      With a `part`, the target is only that stretch of the axis, and entries that lead elsewhere are left out;
     - a join (`spans`): each source fills its own span, and counts from that span's start.
 
     `scalar` multiplies the source, or stands in for it if there is none; in a move or a write it is then
-    the element's bits. Elements are converted to the target's type.
+    the element's bits. It is complex only where the elements are halves of complex numbers, with the real ones
+    at even offsets. Elements are converted to the target's type.
 
     Note [Windows, masks and runs]
     A transfer without a special axis may have one of these instead:
@@ -155,8 +158,9 @@ class Transfer:
     axis: int | None = None
     indices: tuple[Index, ...] = ()
     update: Update | None = None
-    scalar: float | None = None
+    scalar: complex | None = None
     base: View | None = None
+    part: Span | None = None
     spans: tuple[Span, ...] = ()
     windows: tuple[Window | None, ...] = ()
     folds: bool = False
@@ -177,17 +181,31 @@ class Transfer:
     def is_arithmetic(self) -> bool:
         return self.folds or self.product is not None or self.update not in (None, WRITE)
 
+    @property
+    def rounds(self) -> bool:
+        """Whether the order of an update's entries shows in its last bits."""
+        exact = self.update is None or self.update.reduction in ("write", *EXTREMES)
+        return self.target.dtype.is_float and not exact
+
+    @property
+    def leaves_entries_out(self) -> bool:
+        return self.part is not None or any(index.ignored is not None for index in self.indices)
+
     def window(self, axis: int) -> Window | None:
         return self.windows[axis] if self.windows else None
 
     @cached_property
-    def bound(self) -> int:
+    def whole_bound(self) -> int:
         return 1 + sum((n - 1) * step for i in self.indices for n, step in zip(i.lengths, i.steps, strict=True))
+
+    @property
+    def bound(self) -> int:
+        return self.part.length if self.part else self.whole_bound
 
     @property
     def has_gaps(self) -> bool:
         """Whether some coordinates below the bound belong to no id, and so must not be touched."""
-        return self.bound != prod(length for index in self.indices for length in index.lengths)
+        return self.whole_bound != prod(length for index in self.indices for length in index.lengths)
 
     def is_pooled(self, axis: int) -> bool:
         return self.update is not None and axis != self.axis and not self.target.strides[axis]
@@ -226,9 +244,8 @@ class Transfer:
 
     def reach(self) -> int:
         """The largest offset, in elements, that any view is asked for."""
-        return largest(
-            self.bound, *(sum(map(mul, shape, view.strides)) - sum(view.strides) for view, shape in self.extents)
-        )
+        offsets = (sum(map(mul, shape, view.strides)) - sum(view.strides) for view, shape in self.extents)
+        return largest(self.whole_bound, *offsets)
 
     def least_bytes(self) -> int:
         """Bytes that must cross the memory bus, if an index spreads as widely as it can."""
@@ -269,6 +286,17 @@ class Transfer:
             sources=tuple(source.advanced(number) for source in self.sources),
             base=self.base and self.base.advanced(number),
         )
+
+    def cut(self, axis: int, start: int, length: int) -> "Transfer":
+        """An update of this stretch of the target alone."""
+
+        def moved(view: View) -> View:
+            return view.advanced(start * view.strides[axis])
+
+        if axis != self.axis:
+            return self.reshaped((*self.shape[:axis], length, *self.shape[axis + 1 :]), self.axis, moved)
+        part = Span(start + (self.part.start if self.part else 0), length)
+        return replace(self, target=moved(self.target), base=self.base and moved(self.base), part=part)
 
     def along(self, axes: Sequence[int]) -> "Transfer":
         """Only these axes, in this order."""

@@ -10,6 +10,11 @@ def triton_type(name: str) -> str:
     return "uint8" if name == "bool" else name
 
 
+def converted(values: str, dtype: str, to: str) -> str:
+    """`values`, of torch's type `dtype`, in Triton's type `to`."""
+    return f"convert(truth({values}), {to})" if dtype == "bool" else f"convert({values}, {to})"
+
+
 class Addressing:
     """See Note [Rows, columns and outer axes]. Counter `row` over axes 0 and 1 splits into `row0` and `row1`."""
 
@@ -149,10 +154,11 @@ class Addressing:
         """Lines that set `name` to the coordinate that the indices lead to, and `name_valid` to whether they do."""
         dtype = dtype or ("tl.int64" if self._structure.wide_offsets else "tl.int32")
         lines, terms, valid = [], [], []
-        for view, digits, wraps in self._structure.indices:
+        for view, digits, wraps, ignores in self._structure.indices:
             own, bound = (f"{name}_{view}", f"{view}_bound") if digits else (name, "bound")
             inside = mask or self.mask(view).replace("None", "column >= 0")
             flags = ", wraps=True" * wraps + ", checked=False" * (not checked) + ", scattered=True" * scattered
+            flags += ", ignored=ignored_id" * ignores
             pointers = f"{view} + {self.offset(view, at, row)}"
             lines.append(f"{own}, {own}_valid = load_index({pointers}, {inside}, {bound}, {dtype}{flags})")
             lines += _peel(own, [(f"{own}_{digit}", f"{view}_length{digit}") for digit in reversed(range(digits))])
@@ -160,6 +166,8 @@ class Addressing:
             valid.append(f"{own}_valid")
         if terms:
             lines.append(f"{name}, {name}_valid = {' + '.join(terms)}, {' & '.join(valid)}")
+        if "part_start" in dict(self._structure.numbers):
+            lines += [f"{name} -= part_start", f"{name}_valid &= is_below({name}, bound)"]
         return "\n".join(lines)
 
     def as_target(self, values: str, dtype: str) -> str:
@@ -167,7 +175,7 @@ class Addressing:
         target = self._views["target"].dtype
         if dtype.removeprefix("tl.") == target:
             return values
-        return f"({values} != 0).to(tl.uint8)" if target == "bool" else f"convert({values}, tl.{target})"
+        return f"truth({values})" if target == "bool" else converted(values, dtype, f"tl.{target}")
 
     def _start(self, side: str, tile: str, size: int) -> str:
         return (

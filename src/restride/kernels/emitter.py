@@ -82,7 +82,7 @@ def emit(structure: Structure) -> Kernel:
     scan_step = reducing.combine("left", "right") if reducing and "within_runs" in body else ""
     mentioned = set(re.findall(r"\w+", re.sub(r"#.*", "", f"{scan_step} {body}")))
     mentioned |= {"tile_count"} if structure.loops else set()
-    mentioned |= {"scalar_bits"} if "scalar" in mentioned else set()
+    mentioned |= {f"{name}_bits" for name in mentioned & {"scalar", "imaginary"}}
     buffers = ("target", "table") if structure.per_piece else views  # a table holds its sources' addresses
     pointers = [name for name in buffers if name in mentioned]
     scalars = {

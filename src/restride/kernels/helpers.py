@@ -30,8 +30,9 @@ def load_index(
     wraps: tl.constexpr = False,
     checked: tl.constexpr = True,
     scattered: tl.constexpr = False,
+    ignored: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The ids, and which are in range. A bad one reads as 0, so that it cannot stray, and fails the assert.
+    """The ids, and which lead somewhere. Any other reads as 0, and fails the assert unless it is `ignored`.
 
     An assert is a branch that later loads wait behind, so a second look at the same ids is not `checked`.
     """
@@ -39,8 +40,11 @@ def load_index(
     if wraps:
         ids += tl.where(ids < 0, bound, 0)
     valid = ids.to(tl.uint64) < bound.to(tl.uint64)  # a negative id is a huge unsigned one
+    allowed = valid
+    if ignored is not None:
+        allowed, valid = valid | (ids == ignored), valid & (ids != ignored)
     if checked:
-        tl.device_assert(valid, "restride: index out of range")
+        tl.device_assert(allowed, "restride: index out of range")
     return tl.where(valid, ids.to(dtype), 0), valid
 
 
@@ -124,6 +128,28 @@ def convert(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         result = values.to(dtype)
     return result
+
+
+@triton.jit
+def truth(values: tl.tensor) -> tl.tensor:
+    """0 or 1. A bool may store True as any other byte."""
+    return (values != 0).to(tl.uint8)
+
+
+@triton.jit
+def as_bits(values: tl.tensor) -> tl.tensor:
+    """Integers, which tell -0.0 from 0.0."""
+    if values.dtype == tl.float64:
+        values = values.to(tl.int64, bitcast=True)
+    elif values.dtype == tl.float32:
+        values = values.to(tl.int32, bitcast=True)
+    return values
+
+
+@triton.jit
+def times_i(offsets: tl.tensor, other_halves: tl.tensor) -> tl.tensor:
+    """The halves of i * (x + iy) = -y + ix. Real ones lie at even offsets."""
+    return tl.where((offsets & 1) == 0, -1, 1) * other_halves
 
 
 @triton.jit

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from restride.ir.reduction import EXTREMES, identity
-from restride.kernels.addressing import Addressing, triton_type
+from restride.ir.dtypes import word
+from restride.ir.reduction import EXTREMES, identity, identity_bits
+from restride.kernels.addressing import Addressing, converted, triton_type
 from restride.kernels.structure import Structure
 
 COMBINE = {
@@ -23,14 +24,19 @@ class Reducing:
     def __init__(self, structure: Structure, addressing: Addressing) -> None:
         assert structure.update is not None
         self._addressing, self._views = addressing, dict(structure.views)
-        self._scaled, self._blank = "scalar_bits" in dict(structure.numbers), "blank" in dict(structure.options)
+        self._numbers, self._blank = dict(structure.numbers), "blank" in dict(structure.options)
         self.reduction, self.include_self, _ = structure.update
-        self.type = f"tl.{structure.accumulator.name}"
+        self._accumulator, self.type = structure.accumulator, f"tl.{structure.accumulator.name}"
         self.orders = self.reduction in EXTREMES
         self.identity = repr(identity(self.reduction, structure.accumulator)).replace("inf", 'float("inf")')
 
     def full(self, height: int, width: int) -> str:
-        return f"tl.full(({height}, {width}), {self.identity}, {self.type})"
+        """Totals of nothing, which change no bit of what they are combined with."""
+        if self.reduction not in ("sum", "mean") or not self._accumulator.is_float:
+            return f"tl.full(({height}, {width}), {self.identity}, {self.type})"
+        # By its bits, since `tl.full` drops a zero's sign.
+        bits, integer = identity_bits(self.reduction, self._accumulator), word(self._accumulator.size).name
+        return f"tl.full(({height}, {width}), {bits}, tl.{integer}).to({self.type}, bitcast=True)"
 
     def combine(self, left: str, right: str) -> str:
         return COMBINE[self.reduction].format(left, right)
@@ -45,14 +51,21 @@ class Reducing:
         """Values of the source, as the total takes them."""
         if self.orders and "float" in self._views["source"].dtype and "float" not in self.type:
             return f"to_ordered({loaded}, nan_is_top={self.reduction == 'amax'})"
-        return f"convert({loaded}, {self.type}){' * scalar' * self._scaled}"
+        return self.widened(loaded, "source") + " * scalar" * ("scalar_bits" in self._numbers)
+
+    def widened(self, loaded: str, view: str) -> str:
+        return converted(loaded, self._views[view].dtype, self.type)
 
     def terms(self, mask: str, **where: Any) -> str:
         """The source's values. `where` is as for `Addressing.offset`."""
         if "source" not in self._views:
             return "scalar"
         offset = self._addressing.offset("source", **where)
-        return self.scaled(self._addressing.load("source", offset, mask, streamed=bool(self._addressing.streamed)))
+        terms = self.scaled(self._addressing.load("source", offset, mask, streamed=bool(self._addressing.streamed)))
+        if "imaginary_bits" not in self._numbers:
+            return terms
+        other_halves = self.widened(self._addressing.load("source", f"({offset} ^ 1)", mask), "source")
+        return f"({terms} + times_i({offset}, {other_halves}) * imaginary)"
 
     def absorb(self, terms: str, mask: str, total: str = "total") -> str:
         """Masked lanes keep their bits."""
@@ -63,13 +76,14 @@ class Reducing:
 
         `masks_touched` skips the loads that are not needed, and should be off if that would split vectors.
         """
+        fresh = f"tl.full((1, 1), {self.identity}, {self.type})"  # as in PyTorch, a sum starts at +0.0
         if touched is None and not self.include_self:
-            return self.full(1, 1)
+            return fresh
         view = "base" if "base" in self._views else "target"
         mask = f"{mask} & ~{touched}" if masks_touched and not self.include_self else mask
-        held = f"convert({self._addressing.load(view, self._addressing.offset(view, **where), mask)}, {self.type})"
+        held = self.widened(self._addressing.load(view, self._addressing.offset(view, **where), mask), view)
         held = f"tl.zeros((1, 1), {self.type})" if self._blank else held
-        return held if self.include_self else f"tl.where({touched}, {self.full(1, 1)}, {held})"
+        return held if self.include_self else f"tl.where({touched}, {fresh}, {held})"
 
     def finish(self, total: str, count: str) -> str:
         if self.reduction == "mean":

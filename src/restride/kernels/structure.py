@@ -42,6 +42,7 @@ class Numbering(NamedTuple):
     view: str
     digits: int  # 0 if its ids are the coordinate as they are
     wraps: bool
+    ignores: bool = False
 
 
 class Structure(NamedTuple):
@@ -87,7 +88,9 @@ class Arguments:
         if launch.from_table:
             self._add_table()
         if (scalar := launch.transfer.scalar) is not None:
-            self._add_scalar(scalar, accumulator(launch.transfer.target.dtype))
+            self._add_scalar("scalar", scalar.real)
+            if scalar.imag:
+                self._add_scalar("imaginary", scalar.imag)
 
     def structure(self, max_programs: int) -> Structure:
         launch = self.launch
@@ -126,13 +129,17 @@ class Arguments:
         self.table[name], self._numbers[name] = values, Number(wide, multiple)
 
     def _add_indices(self) -> None:
-        indices, wide = self.launch.transfer.indices, self.wide_offsets
-        if [index.steps for index in indices] == [(1,)]:
-            self._indices.append(Numbering("index", 0, indices[0].wraps))
+        indices, part, wide = self.launch.transfer.indices, self.launch.transfer.part, self.wide_offsets
+        if ignores := bool(indices) and indices[0].ignored is not None:
+            self._add("ignored_id", indices[0].ignored or 0, True)
+        if part:
+            self._add("part_start", part.start, wide)
+        elif [index.steps for index in indices] == [(1,)]:
+            self._indices.append(Numbering("index", 0, indices[0].wraps, ignores))
             return
         for number, index in enumerate(indices):
             name = f"index{number}"
-            self._indices.append(Numbering(name, len(index.lengths), index.wraps))
+            self._indices.append(Numbering(name, len(index.lengths), index.wraps, ignores))
             self._add(f"{name}_bound", prod(index.lengths), wide)
             for digit, (length, step) in enumerate(zip(index.lengths, index.steps, strict=True)):
                 self._add_divisor(f"{name}_length{digit}", length, wide=wide)
@@ -247,11 +254,12 @@ class Arguments:
         self._add("pieces", len(sources), False)
         self._add("first_step", power_below(len(sources)), False)
 
-    def _add_scalar(self, scalar: float, dtype: DType) -> None:
+    def _add_scalar(self, name: str, scalar: float) -> None:
         """Passed as its bits: a Python float would arrive as fp32."""
+        dtype = accumulator(self.launch.transfer.target.dtype)
         if dtype.is_float:
             scalar = int.from_bytes(struct.pack("<d" if dtype.size == 8 else "<f", scalar), "little")
-        self._add("scalar_bits", signed(int(scalar), 8 * dtype.size), dtype.size == 8)
+        self._add(f"{name}_bits", signed(int(scalar), 8 * dtype.size), dtype.size == 8)
 
 
 def _is_linear(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> bool:

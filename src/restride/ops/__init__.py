@@ -20,12 +20,15 @@ class Operator(NamedTuple):
     updates_first: bool = False  # `out` may be the first argument itself
     indexed: bool = False  # the values of a tensor may lead out of range
     adapt: Callable[..., Arguments] | None = None  # turns ATen's tensors into those that `lower` can take
+    refuses_overlap: bool = True  # PyTorch does, between a dense input and what is written
 
     # For the drop-in alone.
     translate: Callable[..., Arguments] | None = None  # if the overload's name is an argument; `size` gets it too
     refusal: Callable[..., str | None] | None = None  # why a call stays PyTorch's whatever its size
     counted_size: Callable[..., float] | None = None  # a second look: takes the arguments before and after `adapt`
-    composites: tuple[str, ...] = ()  # overloads that PyTorch has no derivative for; see Note [Composites]
+    above_autograd: tuple[str, ...] = ()  # overloads that may need a derivative of ours; see Note [Own gradients]
+    is_composite: bool = False  # PyTorch has none for them
+    has_inexact_gradient: Callable[..., bool] = lambda *_: False  # in PyTorch; takes ATen's arguments
     opt_in: bool = False  # served only if it is asked for by name
 
     def with_defaults(self, args: Sequence[Any]) -> Arguments:
@@ -76,9 +79,13 @@ OPERATORS = {
         ),
         Operator("take", advanced.take, advanced.take_bytes, ("take", "take.out"), indexed=True),
         Operator("masked_select", masked.masked_select, masked.masked_bytes, ("masked_select",)),
-        _updating("masked_scatter", masked.masked_scatter, masked.masked_bytes, adapt=masked.masked_scatter_arguments),
+        _updating(
+            "masked_scatter", masked.masked_scatter, masked.masked_bytes, adapt=masked.masked_scatter_arguments
+        )._replace(refuses_overlap=False),
         _updating("index_add", slices.index_add, slices.index_add_bytes, "index_add.out"),
-        _updating("index_reduce", slices.index_reduce, slices.slices_bytes, "index_reduce.out"),
+        _updating("index_reduce", slices.index_reduce, slices.slices_bytes, "index_reduce.out")._replace(
+            above_autograd=("index_reduce", "index_reduce_"), has_inexact_gradient=scatter.may_overflow_its_counts
+        ),
         _updating("index_copy", slices.index_copy, slices.slices_bytes, "index_copy.out"),
         _updating(
             "index_fill",
@@ -103,6 +110,9 @@ OPERATORS = {
         ),
         _updating(
             "scatter_reduce", scatter.scatter_reduce, scatter.scatter_bytes, "scatter_reduce.two_out", forms=(".two",)
+        )._replace(
+            above_autograd=("scatter_reduce.two", "scatter_reduce_.two"),
+            has_inexact_gradient=scatter.may_overflow_its_counts,
         ),
         Operator(
             "index_put",
@@ -152,7 +162,9 @@ OPERATORS = {
             pad.pad_bytes,
             ("constant_pad_nd", "_pad_circular", *(name + form for name in PADS for form in ("", ".out"))),
             translate=pad.pad_overload,
-            composites=("_pad_circular",),
+            above_autograd=("_pad_circular",),
+            is_composite=True,
+            has_inexact_gradient=pad.rounds_each_axis,
         ),
         Operator(
             "pad_backward",

@@ -15,6 +15,16 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """False if each axis steps past all that the faster ones reach, as in any slice or permutation."""
+    reach = 0
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride <= reach:
+            return True
+        reach += stride * (length - 1)
+    return False
+
+
 def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
     triples = zip(shape, strides, dense_strides(shape, range(len(shape))), strict=True)
     return 0 in shape or all(length == 1 or own == dense for length, own, dense in triples)

@@ -126,7 +126,6 @@ def result_of(
     require(prod(shape) * dtype.itemsize < 2**63, "the result is too large")
     if out is not None:
         require(out.dtype == dtype, "out has another dtype")
-        require(all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)), "the written tensor is expanded")
         if out.shape == shape:
             return out
     # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.

@@ -52,6 +52,11 @@ def pad_bytes(source: Tensor, amounts: Sequence[int], *others: object) -> int:
     return max(size, 0)
 
 
+def rounds_each_axis(source: Tensor, amounts: Sequence[int]) -> bool:
+    """The gradient of PyTorch's circular pad adds each border in turn, in the tensor's own type."""
+    return source.dtype in scalars.LOW_PRECISION
+
+
 def pad_overload(overload: str, source: Tensor, amounts: Sequence[int], value: complex = 0) -> tuple[Any, ...]:
     return source, amounts, _mode(overload, amounts), value
 

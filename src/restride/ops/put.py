@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from restride.ir.reduction import SUM, WRITE, Update
-from restride.ir.transfer import ZEROS, Transfer
+from restride.ir.transfer import ZEROS
 from restride.ops.operand import (
     Lowering,
     Operand,
@@ -22,7 +22,7 @@ from restride.ops.operand import (
 from restride.ops.update import lower_update, weight
 from restride.ops.walk import Ids, Walk, as_ids, selected_bytes
 
-# PyTorch sorts for index_put's and an embedding's sums, so they repeat bit for bit in any mode, and ours must too.
+# PyTorch sorts for index_put's sums, and mostly for an embedding's. Programs rely on their repeating in any mode.
 # Its sort and its walk along each run of equal ids take about as long as moving this many times their bytes.
 SORTED_SUM_WEIGHT = 32
 
@@ -90,13 +90,11 @@ def embedding_backward(
     require(grad.dtype.is_floating_point and rows >= 0, "the gradient is not real, or the table's size is negative")
     width, index = grad.shape[-1], index.at_least_1d()
     grad = grad._replace(strides=expanded_strides(grad, (*index.shape, width)))
-    walk = Walk((*index.shape, width), (*(None,) * index.rank, 1), [Ids(index, (*index.strides, 0), (0,))])
+    ids = Ids(index, (*index.strides, 0), (0,))
+    walk = Walk((*index.shape, width), (*(None,) * index.rank, 1), [ids], ignored=padding)
     result = result_of(out, (rows, width), grad.dtype)
     update = Update("mean", include_self=False, repeatable=True) if by_frequency else Update("sum", repeatable=True)
-    lowering = lower_update(result, Operand(ZEROS, result.shape, (0, 0), grad.dtype), walk, grad, update)
-    if 0 <= padding < rows:
-        lowering.transfers.append(Transfer((width, 1), result.view((1,)).advanced(padding * width), (), scalar=0))
-    return lowering
+    return lower_update(result, Operand(ZEROS, result.shape, (0, 0), grad.dtype), walk, grad, update)
 
 
 def embedding_backward_arguments(grad: Tensor, index: Tensor, *options: Any) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Updates with an id for each element: scatter, scatter_add and scatter_reduce."""
 
+import torch
 from torch import Tensor
 
 from restride.ir.reduction import SUM, WRITE, Reduction, Update
@@ -13,6 +14,7 @@ REDUCTIONS: dict[str, Reduction] = {
     **{"max": "amax", "min": "amin"},
 }
 SCATTER_UPDATES = {None: WRITE, "add": SUM, "multiply": Update("prod")}
+FLOAT16_MAX = 65_504
 
 
 def scatter(
@@ -51,6 +53,13 @@ def scatter_bytes(
 
 def scatter_add_bytes(base: Tensor, dim: int, index: Tensor, source: Tensor) -> float:
     return scatter_bytes(base, dim, index, source, "sum")
+
+
+def may_overflow_its_counts(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> bool:
+    """PyTorch's derivatives count a mean's terms, and an extreme's ties, in the tensor's own type."""
+    if not base.dtype == source.dtype == torch.float16 or reduce in ("sum", "prod"):
+        return False
+    return -source.dim() <= dim < source.dim() and source.shape[dim] >= FLOAT16_MAX
 
 
 def _scatter(

@@ -33,6 +33,7 @@ def lower_update(
     _require_reducible(dtype, update)
     values = None if isinstance(source, Operand) else scalars.element(source, dtype, as_bits=update == WRITE)
     real, imaginary = (None, 0.0) if alpha is None else scalars.checked(alpha, dtype)
+    scale = alpha if imaginary else real
     target, base = result.at_least_1d(), base.at_least_1d()
     copies = [] if base.slot == target.slot else [Transfer((*base.shape, parts(dtype)), target.view(), (base.view(),))]
     for ids in walk.ids:
@@ -42,17 +43,12 @@ def lower_update(
 
     (view, indices), (base_view, base_indices) = walk.numbering(target), walk.numbering(base)
     sources = (source.view(),) if isinstance(source, Operand) else ()
-    first = Transfer((*walk.shape, parts(dtype)), view, sources, walk.special_axis, indices, update, real)
+    first = Transfer((*walk.shape, parts(dtype)), view, sources, walk.special_axis, indices, update, scale)
     covers_base = math.prod(first.target_shape) == base.numel * parts(dtype) and not first.has_gaps
     if copies and covers_base and (base_indices == indices or not base_view.strides[walk.special_axis]):
         first, copies = replace(first, base=base_view), []
 
     transfers = [replace(first.half(n), scalar=value) for n, value in enumerate(values)] if values else [first]
-    if imaginary:
-        # i * (x + iy) = -y + ix: two more sums, each from one half of the source to the other half of the target.
-        x, y = first.half(0), first.half(1)
-        transfers.append(replace(x, sources=y.sources, base=None, scalar=-imaginary))
-        transfers.append(replace(y, sources=x.sources, base=None, scalar=imaginary))
     return Lowering(result, copies + transfers)
 
 

@@ -24,6 +24,7 @@ class Walk(NamedTuple):
     follows: tuple[int | None, ...]  # the tensor's axis that each axis runs along; None where the indices decide
     ids: Sequence[Ids]
     wraps: bool = False
+    ignored: int | None = None
 
     @classmethod
     def along(cls, axis: int, shape: tuple[int, ...], index: Operand, strides: tuple[int, ...]) -> "Walk":
@@ -85,7 +86,7 @@ class Walk(NamedTuple):
                 merges = digits and digits[-1][1] == steps[axis] * shape[axis]
                 digits.append((shape[axis] * (digits.pop()[0] if merges else 1), steps[axis]))
         lengths, own_steps = zip(*digits or [(1, 1)], strict=True)
-        return Index(ids.tensor.index_view(ids.strides), lengths, own_steps, self.wraps)
+        return Index(ids.tensor.index_view(ids.strides), lengths, own_steps, self.wraps, ignored=self.ignored)
 
 
 def as_ids(tensor: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -8,6 +8,7 @@ from restride.errors import Unsupported
 from restride.ir.transfer import Transfer
 from restride.planner.folds import plan_fold
 from restride.planner.joins import plan_join
+from restride.planner.lean import lean, plan_lean_update
 from restride.planner.moves import plan_move
 from restride.planner.packing import plan_mask, plan_runs
 from restride.planner.plan import Launch, Plan
@@ -16,8 +17,9 @@ from restride.planner.sorting import plan_sort
 from restride.planner.updates import plan_update
 
 
-def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bool) -> Plan:
-    plan = Plan(backend)
+def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bool, parts: int = 0) -> Plan:
+    """For `parts`, see Note [Lean plans]."""
+    plan = Plan(lean(backend) if parts else backend)
     for transfer in transfers:
         if 0 in transfer.shape:
             continue
@@ -25,6 +27,8 @@ def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bo
             plan_product(plan, transfer)
         elif transfer.sorted:
             plan_sort(plan, transfer, dense=True)
+        elif transfer.update and parts:
+            plan_lean_update(plan, transfer, backend, deterministic, parts)
         elif transfer.update:
             plan_update(plan, transfer, deterministic)
         elif transfer.spans:

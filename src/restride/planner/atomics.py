@@ -6,9 +6,9 @@ from math import prod
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import INT32_LIMIT, power_below
 from restride.ir.dtypes import INT32, INT64, DType, accumulator, word
-from restride.ir.reduction import EXTREMES, SUM, Update, identity
+from restride.ir.reduction import EXTREMES, SUM, Update, identity_bits
 from restride.ir.simplify import simplify, split_lanes
-from restride.ir.transfer import Transfer, View, power_dividing
+from restride.ir.transfer import VECTOR_BYTES, Transfer, View, power_dividing
 from restride.planner import preferences
 from restride.planner.entries import entry_axes, in_place, numbering, rival_axes, rivals, streaming
 from restride.planner.lines import pieces
@@ -62,14 +62,16 @@ def plan_atomics(plan: Plan, transfer: Transfer) -> None:
     finish = Transfer(
         transfer.target_shape, transfer.target, tuple(sources), update=transfer.update, base=transfer.base
     )
-    options = {"untouched": identity(reduction, dtype)}
-    plan.steps.append(Launch("finish", "finish", *flat(simplify(finish), plan.backend), options=options))
+    # In place only what the ids name is stored, so a vector must be named as a whole.
+    together = 1 if transfer.rank - 1 in entry_axes(transfer) else power_dividing(VECTOR_BYTES, transfer.shape[-1])
+    tiled = flat(simplify(finish), plan.backend, max_lanes=VECTOR_BYTES if transfer.base else together)
+    plan.steps.append(Launch("finish", "finish", *tiled, options={"untouched": identity_bits(reduction, dtype)}))
 
 
 def _in_scratch(plan: Plan, transfer: Transfer, dtype: DType, update: Update) -> View:
     """Combine the entries in a new array that is shaped like the target."""
     cells = plan.scratch(dtype, prod(transfer.target_shape), numbering(transfer, range(transfer.rank)))
-    plan_move(plan, Transfer(transfer.target_shape, cells, (), scalar=identity(update.reduction, dtype)))
+    plan_move(plan, Transfer(transfer.target_shape, cells, (), scalar=identity_bits(update.reduction, dtype)))
     _atomics(plan, replace(transfer, target=cells, update=update, base=None))
     return cells
 

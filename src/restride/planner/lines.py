@@ -101,4 +101,5 @@ def _scatters_widely(transfer: Transfer, backend: Backend) -> bool:
 
 
 def _runs_along_lines(transfer: Transfer) -> bool:
-    return transfer.axis == transfer.rank - 1 and rivals(transfer) == transfer.shape[-1]
+    along = transfer.axis == transfer.rank - 1 and rivals(transfer) == transfer.shape[-1]
+    return along and not transfer.leaves_entries_out

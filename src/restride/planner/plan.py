@@ -129,6 +129,11 @@ class Plan:
         self.scratch_bytes += ceil_div(length * dtype.size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         return view
 
+    def follow_with(self, other: "Plan") -> None:
+        """Its steps come next, and use the same scratch."""
+        self.steps += other.steps
+        self.scratch_bytes = max(self.scratch_bytes, other.scratch_bytes)
+
     @property
     def schedule(self) -> str:
         """The steps' names in order, as the log and the benchmark print them."""

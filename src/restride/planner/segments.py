@@ -34,7 +34,7 @@ def plan_segments(plan: Plan, transfer: Transfer, dense: bool, tiling: Tiling | 
     """Sort the entries by key; then each owner combines its run, with help if that is long."""
     backend, entries = plan.backend, entry_axes(transfer)
     tiling, depth = tiling or _tiling(transfer, backend), depth or backend.segments.depth
-    runs, chunk = transfer.sorted or plan_sort(plan, transfer, dense), _chunk_length(transfer, backend)
+    runs, chunk = transfer.sorted or plan_sort(plan, transfer, dense), chunk_length(transfer, backend)
     transfer = transfer if dense else in_place(plan, transfer)
     launch = Launch(
         "segments",
@@ -89,7 +89,7 @@ def _rows_each(transfer: Transfer, tiling: Tiling) -> int:
     return transfer.count(axis for axis in feature_axes(transfer) if axis in tiling.rows)
 
 
-def _chunk_length(transfer: Transfer, backend: Backend) -> int:
+def chunk_length(transfer: Transfer, backend: Backend) -> int:
     """Very wide rows take longer chunks, which keeps their partial totals in proportion to the index."""
     source_bytes = prod(transfer.shape) * accumulator(transfer.target.dtype).size
     budget = max(TOTALS_PER_ENTRY * transfer.count(entry_axes(transfer)), SCRATCH_ALLOWANCE)

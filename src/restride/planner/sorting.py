@@ -24,23 +24,26 @@ def plan_sort(plan: Plan, transfer: Transfer, dense: bool) -> Sorted:
     count = entries.count(range(entries.rank))
     if count > MAX_ENTRIES:
         raise Unsupported(f"this call must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
-    dtype = INT32 if owners < INT32_LIMIT else INT64  # one more than the largest key fits too
+    # Entries that are left out get a key past the last owner's.
+    last_key = owners if transfer.leaves_entries_out else owners - 1
+    left_out = {"no_owner": owners} if transfer.leaves_entries_out else {}
+    dtype = INT32 if last_key + 1 < INT32_LIMIT else INT64  # a search asks for the key after it
     unsorted = transfer.target.strided(()) if kept else plan.scratch(dtype, count)
     target = unsorted.strided(numbering(entries, range(entries.rank)))
     numbered = replace(entries, target=target, sources=(), base=None, scalar=None)
-    plan.steps.append(Launch("keys", "keys", *flat_scalars(numbered, backend)))
+    plan.steps.append(Launch("keys", "keys", *flat_scalars(numbered, backend), numbers=left_out))
 
     if count <= backend.max_counted_entries:
         keys, order = kept[:2] if kept else (plan.scratch(dtype, count), plan.scratch(INT32, count))
         ranks = _over("count", keys, count, COUNTED_TILE[0], unsorted=unsorted, order=order)
         plan.steps.append(replace(ranks, options={"window": COUNTED_TILE[1]}))
     else:
-        keys, order = _radix_sort(plan, unsorted, count, max((owners - 1).bit_length(), 1), kept)
+        keys, order = _radix_sort(plan, unsorted, count, max(last_key.bit_length(), 1), kept)
 
     length = owners + 1 if dense else count
     edges = kept.edges if kept else plan.scratch(INT32, length)
     search = _over("edges", edges, length, WARPS * backend.warp_size, keys=keys)
-    numbers = {"entry_count": count, "first_step": power_below(count)}
+    numbers = {"entry_count": count, "first_step": power_below(count), **left_out}
     plan.steps.append(replace(search, numbers=numbers, options={"dense": dense}))
     return Sorted(keys, order, edges)
 

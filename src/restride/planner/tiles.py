@@ -16,9 +16,11 @@ def threads(backend: Backend, tile: Tile) -> int:
     return tile.warps * backend.warp_size
 
 
-def flat(transfer: Transfer, backend: Backend, scalars: Tile | None = None) -> tuple[Transfer, Tiling]:
+def flat(
+    transfer: Transfer, backend: Backend, scalars: Tile | None = None, max_lanes: int = VECTOR_BYTES
+) -> tuple[Transfer, Tiling]:
     """Walk all axes as one, a vector to a row: no lane idles, whatever the lengths are."""
-    count, tile = lanes(transfer), backend.vectors
+    count, tile = min(lanes(transfer), max_lanes), backend.vectors
     if count == 1:
         return flat_scalars(transfer, backend, scalars)
     height = threads(backend, tile) * tile.depth

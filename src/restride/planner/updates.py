@@ -34,7 +34,7 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     small = _is_small(transfer, backend)
     in_scratch = transfer.is_arithmetic and needs_scratch(transfer)
     short_writes = not transfer.is_arithmetic and transfer.shape[-1] <= backend.max_pairwise_length  # share sectors
-    unordered = _may_be_unordered(transfer, backend, deterministic) and (small or short_writes or not scan)
+    unordered = may_be_unordered(transfer, backend, deterministic) and (small or short_writes or not scan)
     preferred = preferences.wants_atomic_tiles(transfer, backend)
     atomics_win = unordered and (small or preferred or _is_narrow(transfer, backend))
     lines = None if scan else line_tiling(backend, transfer, unordered, in_scratch)
@@ -48,7 +48,7 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
     elif tiling := owner_tiling(backend, transfer):
         plan_owners(plan, transfer, tiling)
     elif _has_few_pairs(transfer, backend) and (small or not scan):
-        plan.steps.append(Launch("pairwise", "pairwise", *flat(in_place(plan, transfer), backend, backend.vectors)))
+        plan_pairwise(plan, transfer)
     elif atomics_win and _affords_scratch(transfer, small or crowded):
         plan_atomics(plan, transfer)
     elif scan:
@@ -57,7 +57,12 @@ def plan_update(plan: Plan, transfer: Transfer, deterministic: bool) -> None:
         plan_segments(plan, transfer, dense=crowded and (transfer.base is not None or owners <= entries))
 
 
-def _may_be_unordered(transfer: Transfer, backend: Backend, deterministic: bool) -> bool:
+def plan_pairwise(plan: Plan, transfer: Transfer) -> None:
+    backend = plan.backend
+    plan.steps.append(Launch("pairwise", "pairwise", *flat(in_place(plan, transfer), backend, backend.vectors)))
+
+
+def may_be_unordered(transfer: Transfer, backend: Backend, deterministic: bool) -> bool:
     """Whether entries may land in any order: the caller allows it, or it cannot show."""
     assert transfer.update is not None
     reduction, _, repeatable = transfer.update
@@ -69,7 +74,7 @@ def _may_be_unordered(transfer: Transfer, backend: Backend, deterministic: bool)
 
 
 def _affords_scratch(transfer: Transfer, soon_rewritten: bool) -> bool:
-    """Atomics in scratch take a copy of the whole target, and then write all of it."""
+    """Atomics in scratch take a copy of the whole target, and then read all of it."""
     scratch, entries = prod(transfer.target_shape) * cell_type(transfer).size, transfer.count(entry_axes(transfer))
     affords = soon_rewritten if transfer.target.dtype.is_float else scratch <= SCRATCH_PER_ENTRY * entries
     return affords and not transfer.has_gaps
@@ -80,7 +85,7 @@ def _is_narrow(transfer: Transfer, backend: Backend) -> bool:
     contiguous = transfer.rank - 1 not in entry_axes(transfer) and all(s.strides[-1] <= 1 for s in transfer.sources)
     size = accumulator(transfer.target.dtype).size
     # Atomics take about twice as long on a target that outgrows the cache.
-    cached = prod(transfer.target_shape) * size <= 2 * backend.cache_bytes
+    cached = prod(transfer.target_shape) * size <= backend.cache_partitions * backend.cache_bytes
     return not contiguous or transfer.shape[-1] * size < backend.min_sorted_row_bytes // (1 if cached else 2)
 
 

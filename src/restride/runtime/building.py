@@ -9,43 +9,56 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 import torch
 
 from restride.log import logger
 from restride.runtime import code_cache
+from restride.runtime.retries import Retries
 
 SOURCES = Path(__file__).with_name("native")
 
+_loaded: ctypes.PyDLL | None = None
+_retries = Retries()
 
-@cache
+
 def load() -> ctypes.PyDLL | None:
-    try:
-        with contextlib.suppress(OSError):  # the cache may be read-only, full, or closed to programs
-            (folder := code_cache.directory()).mkdir(mode=0o700, parents=True, exist_ok=True)
-            if code_cache.is_private(folder):
-                return _open(_built_in(folder))
-            warnings.warn(
-                f"Other users can write to {folder}, so restride loads no code from there, and builds its gate anew in "
-                "each process. Take that right from them, or name a folder of your own in RESTRIDE_CACHE_DIR.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        with tempfile.TemporaryDirectory() as spare:
-            return _open(_built_in(Path(spare)))
-    except (OSError, subprocess.CalledProcessError) as error:
-        errors = [line for line in (getattr(error, "stderr", None) or "").splitlines() if "error" in line]
+    """None while it cannot be built."""
+    global _loaded
+    if _loaded is None and _retries.is_due():
+        started = time.monotonic()
+        try:
+            _loaded = _built_and_opened()
+        except (OSError, subprocess.CalledProcessError) as error:
+            errors = [line for line in (getattr(error, "stderr", None) or "").splitlines() if "error" in line]
+            _retries.failed(started, str((errors or [error])[0]))
+            if _retries.failures == 1:
+                warnings.warn(
+                    f"restride could not build its gate with {_compiler()[0]!r} ({_retries.reason}), so each small "
+                    "call takes several microseconds longer. Install a C++20 compiler, or name one in CXX.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+    return _loaded
+
+
+def _built_and_opened() -> ctypes.PyDLL:
+    with contextlib.suppress(OSError):  # the cache may be read-only, full, or closed to programs
+        (folder := code_cache.directory()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        if code_cache.is_private(folder):
+            return _open(_built_in(folder))
         warnings.warn(
-            f"restride could not build its gate with {_compiler()[0]!r} ({(errors or [error])[0]}), so each small call "
-            "takes several microseconds longer. Install a C++20 compiler, or name one in CXX.",
+            f"Other users can write to {folder}, so restride loads no code from there, and builds its gate anew in "
+            "each process. Take that right from them, or name a folder of your own in RESTRIDE_CACHE_DIR.",
             RuntimeWarning,
             stacklevel=2,
         )
-        return None
+    with tempfile.TemporaryDirectory() as spare:
+        return _open(_built_in(Path(spare)))
 
 
 def _open(path: Path) -> ctypes.PyDLL:

@@ -1,8 +1,10 @@
-"""Turning generated kernels into launches, once each, and remembering those that do not compile."""
+"""Turning generated kernels into launches, once each."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +18,7 @@ from restride.kernels.emitter import BoundKernel
 from restride.log import logger
 from restride.runtime import code_cache, private
 from restride.runtime.locks import Lock
+from restride.runtime.retries import Retries
 
 Result = TypeVar("Result")
 
@@ -26,8 +29,8 @@ class Compiled(NamedTuple):
     loaded: private.Loaded | None = None
 
 
-# A kernel that failed has its reason here.
-COMPILED: dict[tuple[object, ...], Compiled | str] = {}
+COMPILED: dict[tuple[object, ...], Compiled] = {}
+_failed: dict[tuple[object, ...], Retries] = {}
 _environment_lock = Lock()
 
 
@@ -35,7 +38,10 @@ def compiled(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, de
     """Triton compiles in which pointers are `aligned` to a vector, and a launch by address checks nothing."""
     code = bound.kernel.source or id(bound.kernel.function)
     key = code, bound.warps, bound.types, aligned, device, backend.device_asserts, backend.stream
-    if (kernel := COMPILED.get(key)) is None:
+    if kernel := COMPILED.get(key):
+        return kernel
+    retries, started = _failed.get(key) or Retries(), time.monotonic()
+    if retries.is_due():
         try:
             if backend.is_interpreted:
                 kernel = _interpreted(bound, backend)
@@ -43,12 +49,13 @@ def compiled(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, de
                 kernel = with_any_cache(partial(_compile, bound, aligned, backend, device))
         except Exception as error:
             last_line = [type(error).__name__, *str(error).strip().splitlines()][-1]
-            kernel = f"{bound.kernel.name} failed to compile: {last_line.strip()}"
-            logger.info("%s", kernel, exc_info=True)
-        COMPILED[key] = kernel
-    if isinstance(kernel, str):
-        raise CompileFailed(kernel)
-    return kernel
+            retries.failed(started, f"{bound.kernel.name} failed to compile: {last_line.strip()}")
+            logger.info("%s", retries.reason, exc_info=True)
+            _failed[key] = retries
+        else:
+            _failed.pop(key, None)
+            return COMPILED.setdefault(key, kernel)
+    raise CompileFailed(retries.reason)
 
 
 def with_any_cache(build: Callable[[], Result]) -> Result:
@@ -57,15 +64,25 @@ def with_any_cache(build: Callable[[], Result]) -> Result:
         return build()
     except OSError as error:
         logger.info("compiling in a temporary folder: %s", error)
-    with _environment_lock, tempfile.TemporaryDirectory() as spare:
-        before, os.environ["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR"), spare
+    with tempfile.TemporaryDirectory() as spare, _environment({"TRITON_CACHE_DIR": spare}):
+        return build()
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Triton takes some options only from there. Others' kernels are to be compiled as before."""
+    if not variables:
+        yield
+        return
+    with _environment_lock:
+        before = {name: os.environ[name] for name in variables if name in os.environ}
         try:
-            return build()
+            os.environ.update(variables)
+            yield
         finally:
-            if before is None:
-                del os.environ["TRITON_CACHE_DIR"]
-            else:
-                os.environ["TRITON_CACHE_DIR"] = before
+            for name in variables:
+                os.environ.pop(name, None)
+            os.environ.update(before)
 
 
 def pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
@@ -89,14 +106,19 @@ def warmed_up(bound: BoundKernel, aligned: tuple[bool, ...], asserts: bool) -> t
 
 
 def _compile(bound: BoundKernel, aligned: tuple[bool, ...], backend: Backend, device: torch.device) -> Compiled:
-    with backend.guard(device):
+    with backend.guard(device), _environment(backend.compile_environment):
         function, options, kernel = warmed_up(bound, aligned, backend.device_asserts)
         kernel[1, 1, 1]  # loads it, which fails if the device is too small for it
     # Triton specialises a back end's own kernel on its numbers, so it has to see each launch.
     quick = backend.stream and not bound.kernel.function and private.relauncher(kernel, backend.stream, device.index)
     if quick:
         return Compiled(quick, True, private.loaded(kernel))
-    return Compiled(lambda programs, *arguments: function[(programs,)](*arguments, **options))
+
+    def launch(programs: int, *arguments: Any) -> None:
+        with _environment(backend.compile_environment):  # any launch may compile
+            function[(programs,)](*arguments, **options)
+
+    return Compiled(launch)
 
 
 def _interpreted(bound: BoundKernel, backend: Backend) -> Compiled:

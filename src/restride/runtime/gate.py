@@ -11,7 +11,7 @@ import contextlib
 import ctypes
 import itertools
 import struct
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ Place = tuple[str, str]  # an overload and a dispatch key
 
 # Triton appends pointers to scratch of its own: two so far, and null where unused. The driver ignores any beyond those.
 SPARE_ARGUMENTS = (0,) * 4
+UNCOUNTED = 1  # the number of a verdict that no record asks for
 
 
 class Verdict(NamedTuple):
@@ -32,26 +33,45 @@ class Verdict(NamedTuple):
 
 
 _numbers: dict[tuple[str, bool, str], int] = {}
-_fresh_numbers = itertools.count(1)
+_fresh_numbers = itertools.count(UNCOUNTED + 1)
 _library: ctypes.PyDLL | None = None
-_places: list[Place] = []  # in the order that their gates were put up
+_places: list[Place | None] = []  # in the order that their gates were put up; None where a newer one lies above
+_owners: dict[int, object] = {}  # of every kernel that the gate may launch
+
+
+def open_once() -> bool:
+    """Load the gate, if that has yet to be done and can be. True on the call that does it."""
+    global _library
+    if _library:
+        return False
+    _library = building.load()
+    return _library is not None
 
 
 @contextlib.contextmanager
-def around(places: Iterable[Place]) -> Iterator[None]:
-    """Put a gate in front of the kernel that the block registers at each place. It stands aside at first."""
-    global _library
-    _library = building.load()
-    if _library:
-        for overload, key in places:
-            name, _, form = overload.partition(".")
-            _library.note_stock(f"aten::{name}".encode(), form.encode(), key.encode())
-            _places.append((overload, key))
+def around(places: Sequence[Place]) -> Iterator[bool]:
+    """Put a passage beneath the kernel that the block registers at each place, and a gate, idle at first, in front.
+
+    The passage is a kernel that leads to whatever lies beneath it at the time of the call.
+    """
+    if not _library:
+        yield False
+        return
+    _places[:] = [None if place in places else place for place in _places]
+    for overload, key in places:
+        name, _, form = overload.partition(".")
+        _library.add_route(f"aten::{name}".encode(), form.encode(), key.encode())
+        _places.append((overload, key))
+    _library.open_passages()
     try:
-        yield
+        yield True
     finally:
-        if _library:
-            _library.put_up()
+        _library.put_up()
+
+
+def may_be_covered(places: Container[Place]) -> bool:
+    """A quick look at whether another library has registered over one of these."""
+    return not _library or bool(_library.is_any_covered(_flags(places)))
 
 
 @contextlib.contextmanager
@@ -63,7 +83,7 @@ def switching(places: Container[Place], seed: int) -> Iterator[None]:
         yield
     finally:
         if _library:
-            _library.end_switch(bytes(place in places for place in _places), ctypes.c_uint64(seed))
+            _library.end_switch(_flags(places), ctypes.c_uint64(seed))
 
 
 def take_down() -> None:
@@ -78,6 +98,12 @@ def declined(operator: str, reason: str) -> None:
         _library.declined(_number((operator, False, reason)))
 
 
+def passed_on() -> None:
+    """The same, but the call is not counted."""
+    if _library:
+        _library.declined(UNCOUNTED)
+
+
 def served(operator: str, program: Program) -> None:
     """This thread's call is the program, run on the call's own tensors in their order, and nothing else."""
     if not _library or program.measures or not _has_driver(program.backend):
@@ -87,7 +113,7 @@ def served(operator: str, program: Program) -> None:
     for kernel, bound in program.steps:
         if bound.pieces or not kernel.loaded:
             return
-        function, threads, shared_bytes = kernel.loaded
+        function, threads, shared_bytes, _owners[function] = kernel.loaded
         scalars = (*bound.scalars, *SPARE_ARGUMENTS)
         words += (function, bound.programs, threads, shared_bytes, len(bound.pointers), len(scalars))
         words += (*itertools.chain(*bound.pointers), *scalars)
@@ -104,6 +130,10 @@ def counts() -> dict[Verdict, tuple[int, int]]:
     if not _library:
         return {}
     return {Verdict(*key): (_library.call_count(n), _library.byte_count(n)) for key, n in _numbers.copy().items()}
+
+
+def _flags(places: Container[Place]) -> bytes:
+    return bytes(map(places.__contains__, _places))
 
 
 def _number(verdict: tuple[str, bool, str]) -> int:

@@ -53,8 +53,21 @@ class Program:
             aligned = tuple([not (starts[slot] + offset) % VECTOR_BYTES for slot, offset in bound.pointers])
             self.steps.append((compiler.compiled(bound, aligned, backend, device), bound))
 
+    def touches(self, slot: int) -> bool:
+        """Of some tensors only the layout counts. What a back end's own operator reads is not known."""
+        places = [place for _, bound in self.steps for place in (*bound.pointers, *bound.pieces)]
+        return not places or any(own == slot for own, _ in places)
+
+    def new_scratch(self) -> Tensor | None:
+        size = self.scratch_bytes
+        return allocate((size,), (1,), torch.uint8, self.device, self.deterministic) if size else None
+
     def __call__(
-        self, tensors: list[Tensor], addresses: list[int], make: Callable[[int], Tensor] | None = None
+        self,
+        tensors: list[Tensor],
+        addresses: list[int],
+        scratch: Tensor | None,
+        make: Callable[[int], Tensor] | None = None,
     ) -> Tensor:
         """Run on the result and the call's tensors, in slot order. Both lists grow by the slots below zero.
 
@@ -63,13 +76,9 @@ class Program:
         # Triton launches on the current device, whatever the tensors' is.
         if self._current_device and self._current_device() != self.device.index:
             with self.backend.guard(self.device):
-                return self(tensors, addresses, make)
-        scratch = tensors[0]
-        if self.scratch_bytes:
-            scratch = allocate((self.scratch_bytes,), (1,), torch.uint8, self.device, self.deterministic)
-            addresses += (0, scratch.data_ptr())
-        else:
-            addresses += (0, 0)
+                return self(tensors, addresses, scratch, make)
+        addresses += (0, 0 if scratch is None else scratch.data_ptr())
+        scratch = tensors[0] if scratch is None else scratch
         tensors += (scratch, scratch)
         for step in self.steps:
             kernel, bound = step

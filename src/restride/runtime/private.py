@@ -1,8 +1,10 @@
 """Every use of a private name of torch or Triton, each with what happens once it is gone."""
 
 import contextlib
+import ctypes
 import re
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -35,6 +37,9 @@ has_names: Callable[[Tensor], bool] | None = getattr(Tensor, "has_names", None)
 # Explicit composites that reach our operators. Most others are factories and views, and must not be re-entered.
 ARRIVING = ("stack", "stack.out", "embedding", "index_put_", "rot90", "_unsafe_index.Tensor", "masked_scatter_backward")
 
+# What a kernel's metadata has set if Triton launches it in a way of its own. Older ones lack these.
+OWN_LAUNCHES = ("instrumentation_mode", "launch_cooperative_grid", "launch_pdl")
+
 _interpreter_lock = Lock()
 
 
@@ -59,13 +64,39 @@ def is_ordinary(tensor: Tensor, key: str) -> bool:
         return False  # and PyTorch takes the call
 
 
-def unregister(library: torch.library.Library, overloads: Iterable[str]) -> None:
-    """Take a library's kernels out of the dispatcher. Dropping the last reference does the same, later."""
-    getattr(library, "_destroy", lambda: None)()
-    # torch.compile's dispatcher remembers which keys had a kernel, and would jump to one that is gone.
-    for overload in overloads:
+def register(overload: str, key: str, kernel: Callable[..., Tensor]) -> Callable[[], None]:
+    """Put `kernel` on top at an ATen operator's key until the function that is returned is called."""
+    library = lasting(torch.library.Library("aten", "IMPL"))
+    try:  # `Library.impl` would also claim the place, and refuse it to other libraries
+        library.m.impl(overload, key, kernel, True)  # type: ignore[union-attr]
+    except (AttributeError, TypeError):
+        library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+
+    def unregister() -> None:
+        getattr(library, "_destroy", lambda: None)()
+        # torch.compile's dispatcher remembers which keys had a kernel, and would jump to one that is gone.
         name, _, form = overload.partition(".")
         getattr(getattr(getattr(torch.ops.aten, name), form or "default"), "_dispatch_cache", {}).clear()
+
+    return unregister
+
+
+def lasting(library: torch.library.Library) -> torch.library.Library:
+    """torch takes a library's kernels out in an exit handler, or when it is collected. Neither happens to this one."""
+    for reference in weakref.getweakrefs(library):
+        if isinstance(finalizer := reference.__callback__, weakref.finalize):
+            finalizer.detach()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
+
+
+def top_kernel(overload: str, key: str) -> str:
+    """Who registered the kernel that takes an ATen operator's calls at `key`."""
+    try:
+        lines = torch._C._dispatch_dump(f"aten::{overload}").splitlines()
+    except AttributeError:  # this keeps a few bytes for good
+        return repr(torch.library.get_kernel(f"aten::{overload}", key))
+    return next((line for line in lines if line.startswith(f"{key}:")), "")
 
 
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
@@ -127,12 +158,13 @@ def relauncher(compiled: Any, current_stream: Callable[[int], int], device: int)
     Whoever keeps it must pass arguments of the same types and alignments. None if Triton has no such path.
     """
     try:
-        run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+        run, metadata, _ = compiled.run, compiled.packed_metadata, compiled.function
     except AttributeError:
         return None
 
     def launch(programs: int, *arguments: int) -> None:
-        run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
+        # Through `compiled`, which is so kept alive: Triton unloads a kernel that is collected.
+        run(programs, 1, 1, current_stream(device), compiled.function, metadata, None, None, None, *arguments)
 
     return launch
 
@@ -143,15 +175,18 @@ class Loaded(NamedTuple):
     function: int
     threads: int
     shared_bytes: int
+    owner: object = None  # `function` is valid while this lives
 
 
 def loaded(compiled: Any) -> Loaded | None:
-    """None if only Triton can launch it."""
+    """None if only Triton can launch it: in clusters, or with memory or arguments of its own, as for a sanitizer."""
     try:
         known = compiled.metadata
         if known.num_ctas != 1 or known.global_scratch_size or known.profile_scratch_size:
             return None
-        return Loaded(int(compiled.function), known.num_warps * known.target.warp_size, known.shared)
+        if any(getattr(known, name, None) for name in OWN_LAUNCHES):
+            return None
+        return Loaded(int(compiled.function), known.num_warps * known.target.warp_size, known.shared, compiled)
     except AttributeError:
         return None
 

@@ -52,7 +52,7 @@ class Expectation:
 
     def _wrong(self, got: Tensor) -> Tensor:
         want = self._stock
-        if self._reduces:  # which NaN or which zero wins is open
+        if self._reduces or got.dtype == torch.bool:  # which NaN, which zero or which byte for True is open
             wrong = (got != want) & ~(got.isnan() & want.isnan())
         else:
             wrong = (_bytes(got) != _bytes(want)).any(-1)

@@ -2,11 +2,16 @@
 // It knows no rule and no vendor: see Note [The gate] in gate.py.
 
 #include <ATen/Context.h>
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat_ops.h>
 #include <pthread.h>
 
+#include <deque>
+
+#include "beneath.h"
 #include "replay.h"
+
+extern "C" int Py_IsInitialized();  // false once the exit handlers have run
 
 namespace {
 
@@ -38,33 +43,43 @@ struct Listening {
   ~Listening() { answer = outer; }
 };
 
-// These members are private, hence -fno-access-control. If they are ever gone, calls are boxed.
-const c10::KernelFunction* unboxed(const auto& safe) {
-  if constexpr (requires { safe.kernel_.isValid() && safe.token_->isValid(); })
-    if (safe.token_ && safe.token_->isValid()) return &safe.kernel_;
-  return nullptr;
-}
-
-struct Route {
-  c10::OperatorHandle op;
-  c10::DispatchKey key;
-  c10::SafeKernelFunction stock;
+struct Route : Place {
+  c10::SafeKernelFunction stock;  // what was on top before ours
+  size_t arguments;
+  uint64_t name_hash;
   std::optional<c10::SafeKernelFunction> python;
-  size_t arguments = 0;
+  std::atomic<const Layer*> passage = nullptr, gate = nullptr;
   std::atomic<uint64_t> current_seed = 0;  // of this place and the settings; 0 if the gate is to stand aside
+
+  explicit Route(const Place& place)
+      : Place(place),
+        stock(op.getComputedKernelForDispatchKey(key)),
+        arguments(op.schema().arguments().size()),
+        name_hash(std::hash<std::string>{}(c10::str(op.operator_name(), key))) {}
+
+  const c10::KernelFunction& kernel_beneath() const {
+    const bool has_stock = stock.token_->isValid();
+    if (has_stock && (current_seed || !passage)) return stock.kernel_;  // which spares a walk through cold memory
+    if (const auto* layer = beneath(passage)) return layer->kernel;
+    TORCH_CHECK_NOT_IMPLEMENTED(has_stock, "PyTorch has no ", op.operator_name(), " for ", key);
+    return stock.kernel_;  // a device's fallback for all operators
+  }
+
+  void pass(c10::DispatchKeySet keys, c10::Stack& stack) const { kernel_beneath().callBoxed(op, keys, &stack); }
 
   void take(c10::DispatchKeySet keys, c10::Stack& stack) const {
     const uint64_t switched = switches, seed = current_seed;
-    if (!seed && try_stock(keys, stack)) return;
+    if (!seed || !Py_IsInitialized()) return pass(keys, stack);
     const auto given = torch::jit::last(stack, arguments);
+    const bool tracked = c10::isIncludedInAlias(key, c10::DispatchKey::Autograd) && is_tracked(given);
     const auto described = [&](auto& sink) {
-      sink.words(0, at::globalContext().deterministicAlgorithms());
+      sink.words(tracked, at::globalContext().deterministicAlgorithms());
       return std::all_of(given.begin(), given.end(), [&](const auto& value) { return describe(value, sink); });
     };
     Fingerprint call{seed};
-    if (!seed || !described(call)) return void(ask_python(keys, stack));
+    if (!described(call)) return void(ask_python(keys, stack));
     // PyTorch lets no named tensor out of a Python kernel.
-    if ((was_declined(call.hash) || call.named) && try_stock(keys, stack)) return;
+    if (was_declined(call.hash) || call.named) return pass(keys, stack);
 
     Signature signature(seed);
     described(signature);
@@ -89,9 +104,8 @@ struct Route {
     const uint64_t seed = current_seed;
     Fingerprint call{seed};
     call.words(0, at::globalContext().deterministicAlgorithms());
-    const auto* kernel = unboxed(stock);
-    if (kernel && (!seed || (describe(tensors, call) && describe(c10::IValue(dim), call) && was_declined(call.hash))))
-      return kernel->call<at::Tensor, const at::ITensorListRef&, int64_t>(op, keys, tensors, dim);
+    if (!seed || (describe(tensors, call) && describe(c10::IValue(dim), call) && was_declined(call.hash)))
+      return kernel_beneath().call<at::Tensor, const at::ITensorListRef&, int64_t>(op, keys, tensors, dim);
     c10::Stack stack{tensors, dim};
     take(keys, stack);
     return std::move(stack.back()).toTensor();
@@ -126,15 +140,11 @@ struct Route {
     replays.insert_or_assign(std::move(signature.text), std::make_shared<const Replay>(std::move(replay)));
   }
 
-  bool try_stock(c10::DispatchKeySet keys, c10::Stack& stack) const {
-    try {
-      stock.callBoxed(op, keys, &stack);
-      return true;
-    } catch (const c10::Error& error) {
-      // The kernel beneath has been removed, and Python will fetch what is there now.
-      if (error.msg().find("has been invalidated") == std::string::npos) throw;
-      return false;
-    }
+  static bool is_tracked(c10::ArrayRef<c10::IValue> given) {
+    return std::any_of(given.begin(), given.end(), [](const c10::IValue& value) {
+      if (!value.isTensor() || !value.toTensor().defined()) return false;
+      return (at::GradMode::is_enabled() && value.toTensor().requires_grad()) || value.toTensor()._fw_grad(0).defined();
+    });
   }
 
   Answer ask_python(c10::DispatchKeySet keys, c10::Stack& stack) const {
@@ -144,31 +154,37 @@ struct Route {
   }
 };
 
-struct Gate final : c10::OperatorKernel {
-  std::shared_ptr<const Route> route;
+// A boxed kernel that calls one of a route's methods.
+template <auto method>
+struct Boxed final : c10::OperatorKernel {
+  const Route& route;
 
-  explicit Gate(std::shared_ptr<const Route> route) : route(std::move(route)) {}
+  explicit Boxed(const Route& route) : route(route) {}
 
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, c10::Stack* stack) {
-    std::shared_ptr(route)->take(keys, *stack);  // a copy, since the gate may be taken down during the call
+    (route.*method)(keys, *stack);
+  }
+
+  static c10::KernelFunction of(const Route& route) {
+    return c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Boxed>(route)));
   }
 };
 
 struct JoinGate final : c10::OperatorKernel {
-  std::shared_ptr<const Route> route;
+  const Route& route;
 
-  explicit JoinGate(std::shared_ptr<const Route> route) : route(std::move(route)) {}
+  explicit JoinGate(const Route& route) : route(route) {}
 
   at::Tensor operator()(c10::DispatchKeySet keys, const at::ITensorListRef& tensors, int64_t dim) {
-    return std::shared_ptr(route)->take_join(keys, tensors, dim);
+    return route.take_join(keys, tensors, dim);
   }
 };
 
-c10::KernelFunction gate_for(const std::shared_ptr<Route>& route) {
+c10::KernelFunction gate_for(const Route& route) {
   if (std::is_same_v<at::_ops::cat::schema, at::Tensor(const at::ITensorListRef&, int64_t)> &&
-      route->op.operator_name() == c10::OperatorName(at::_ops::cat::name, ""))
+      route.op.operator_name() == c10::OperatorName(at::_ops::cat::name, ""))
     return c10::KernelFunction::makeFromUnboxedFunctor<false, JoinGate>(std::make_unique<JoinGate>(route));
-  return c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Gate>(route)));
+  return Boxed<&Route::take>::of(route);
 }
 
 struct Silence final : c10::WarningHandler {
@@ -176,43 +192,57 @@ struct Silence final : c10::WarningHandler {
 };
 
 // Never destroyed: at exit, the Python kernels that they hold have outlived the interpreter.
-auto& routes = *new std::vector<std::shared_ptr<Route>>;
+auto& routes = *new std::deque<Route>;
 auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
+
+const Layer* put_on_top(const Route& route, c10::KernelFunction kernel, const char* description) {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
+      route.op.operator_name(), route.key, std::move(kernel), {}, nullptr, description));
+  return route.top();
+}
 
 }  // namespace
 
 extern "C" {
 
-// Before Python overrides the operator.
-void note_stock(const char* name, const char* overload, const char* key_name) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  const auto key = c10::parseDispatchKey(key_name);
-  routes.emplace_back(new Route{op, key, op.getComputedKernelForDispatchKey(key), {}, op.schema().arguments().size()});
+void add_route(const char* name, const char* overload, const char* key) {
+  routes.emplace_back(Place{c10::Dispatcher::singleton().findSchemaOrThrow(name, overload), c10::parseDispatchKey(key)});
+}
+
+// Before Python overrides the operators.
+void open_passages() {
+  for (auto& route : routes)
+    if (!route.passage) route.passage = put_on_top(route, Boxed<&Route::pass>::of(route), "restride's passage");
 }
 
 // After it has.
 void put_up() {
-  Silence silence;
-  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  while (registrations.size() < routes.size()) {
-    const auto& route = routes[registrations.size()];
-    route->python = route->op.getComputedKernelForDispatchKey(route->key);
-    registrations.push_back(c10::Dispatcher::singleton().registerImpl(
-        route->op.operator_name(), route->key, gate_for(route), {}, nullptr, "restride's gate"));
+  for (auto& route : routes) {
+    if (route.gate) continue;
+    route.python = route.op.getComputedKernelForDispatchKey(route.key);
+    route.gate = put_on_top(route, gate_for(route), "restride's gate");
   }
 }
 
 void take_down() { registrations.clear(), routes.clear(); }
 
+// Here and below, `used` has a flag for each route.
+int is_any_covered(const bool* used) {
+  for (const auto& route : routes)
+    if (*used++ && route.top() != route.gate) return true;
+  return false;
+}
+
 void begin_switch() { switches |= 1; }
 
-// `used` has a flag for each route. What is remembered holds only among gates with the same seed.
+// What is remembered holds only among gates with the same seed.
 void end_switch(const bool* used, uint64_t seed) {
-  for (const auto& route : routes) {
-    const auto& name = route->op.operator_name();
+  for (auto& route : routes) {
     Fingerprint place{seed};
-    place.words(std::hash<std::string>{}(name.name + "." + name.overload_name), uint64_t(route->key));
-    route->current_seed = *used++ ? place.hash | 1 : 0;
+    place.words(route.name_hash, 0);
+    route.current_seed.store(*used++ ? place.hash | 1 : 0, std::memory_order_release);
   }
   ++switches;
 }

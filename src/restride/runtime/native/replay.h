@@ -50,10 +50,15 @@ struct Replay {
   at::Tensor run(const Driver& driver, c10::ArrayRef<const at::Tensor*> tensors) const {
     const c10::DeviceGuard guard(options.device());
     void* stream = nullptr;
-    if ((in_place && overlaps(tensors)) || driver.current_stream(options.device().index(), &stream)) return {};
+    if (!std::all_of(tensors.begin(), tensors.end(), is_stored) || (in_place && overlaps(tensors))) return {};
+    if (driver.current_stream(options.device().index(), &stream)) return {};
     const auto result = in_place ? *tensors[0] : unfilled(shape, strides, options.dtype().toScalarType());
-    const auto bytes = header().scratch_bytes;
-    const auto scratch = bytes ? unfilled({bytes}, {1}, at::kByte) : result;
+    auto scratch = result;
+    try {
+      if (const auto bytes = header().scratch_bytes) scratch = unfilled({bytes}, {1}, at::kByte);
+    } catch (const c10::Error&) {
+      return {};  // Python finds a way with less
+    }
 
     // The written ones come first: one that is copy-on-write then moves.
     c10::SmallVector<int64_t, 16> addresses(-LOWEST_SLOT, int64_t(scratch.mutable_data_ptr()));
@@ -82,6 +87,13 @@ struct Replay {
   at::Tensor unfilled(c10::IntArrayRef lengths, c10::IntArrayRef steps, at::ScalarType type) const {
     const c10::DispatchKeySet keys(options.computeDispatchKey());
     return at::detail::empty_strided_generic(lengths, steps, allocator, keys, type);
+  }
+
+  // A program may free or shrink a tensor's storage, and leave its shape.
+  static bool is_stored(const at::Tensor* tensor) {
+    const auto offset = tensor->storage_offset();
+    return at::detail::computeStorageNbytes(tensor->sizes(), tensor->strides(), tensor->itemsize(), offset) <=
+           tensor->storage().nbytes();
   }
 
   static bool overlaps(c10::ArrayRef<const at::Tensor*> tensors) {
