@@ -5,7 +5,7 @@ READY := .venv/.ready
 OLD := .venv/triton-3.0
 SITE := import site; print(site.getsitepackages()[0])
 
-TORCHES := torch-2.9 torch-2.11
+TORCHES := torch-2.9 torch-2.11 torch-2.14 torch-2.16
 TEST := -m pytest -q -n auto --maxprocesses 16
 
 .PHONY: demo test coverage versions lint bench triton-3.0 $(TORCHES)
@@ -19,8 +19,8 @@ test: $(READY)
 coverage: $(READY)
 	$(BIN)/python $(TEST) --cov --cov-report term --cov-report html
 
-# The suite on the newest torch and on older ones, each with the Triton that it brings.
-versions: test $(TORCHES)
+# The suite on each of these, with the Triton that it brings. The last is the newest release.
+versions: $(TORCHES)
 
 $(TORCHES): torch-%:
 	$(PYTHON) -m venv .venv/$@

@@ -230,7 +230,7 @@ CATALOGUE = {
         SORTED,
     ),
     "segments_onto_zeros": Entry(
-        f"{SEGMENTS}+strided",
+        SEGMENTS,
         "embedding_dense_backward",
         lambda r, i: (r(3, 9, 32, dtype=BF16), i(12, 3, 9), 12, 2, True),
         SORTED,

@@ -12,20 +12,20 @@ from types import SimpleNamespace
 from unittest import mock
 
 import triton
+from cards import CARDS
 from catalogue import BROADCASTS, CATALOGUE, FULL_SIZE, FUSED, broadcast
 from harness import launches_of
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from restride.backends import shipped
+from restride.backends import nvidia, shipped
 from restride.kernels.emitter import bind
 from restride.kernels.structure import Arguments
 from restride.planner import plan
 from restride.runtime import compiler, gate
 
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{name: GPUTarget("cuda", 10 * card.major + card.minor, 32) for name, card in CARDS.items()},
     "gfx942": GPUTarget("hip", "gfx942", 64),
     "gfx1100": GPUTarget("hip", "gfx1100", 32),
 }
@@ -58,6 +58,7 @@ def build(launch, backend, whole, seen={}):  # noqa: B006
 def main(options):
     target, base = TARGETS[options.target], shipped(options.profile)
     base = base.with_warp_size(target.warp_size) if target.backend == "hip" else base
+    base = nvidia.on_card(base, CARDS[options.target]) if options.profile == "nvidia" else base
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
@@ -65,6 +66,8 @@ def main(options):
         plan.INT32_LIMIT, base = 0, replace(base, max_programs=1)
     found, built = {}, set()
     for number, (name, entry) in enumerate((FULL_SIZE | CATALOGUE | FUSED).items()):
+        if options.only and name not in options.only:
+            continue
         kinds = BROADCASTS if options.everything else BROADCASTS[number % 4 :: 4]
         backend, arguments = replace(base, **entry.limits), entry.arguments(device="meta")
         if not backend.float64 and "float64" in str(getattr(arguments[0], "dtype", "")):
@@ -77,7 +80,7 @@ def main(options):
             one for call in calls for one in launches_of(entry.function, call, backend, entry.deterministic)
         ):
             first = launch.schedule not in built and options.variant == "narrow"
-            whole = options.everything or first or name in options.whole
+            whole = options.everything or first or name in (*options.whole, *options.only)
             own["whole"] &= whole
             if whole or not options.quick:
                 kernel = build(launch, backend, whole)
@@ -101,6 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--variant", choices=("narrow", "wide", "broadcast"), default="narrow")
     parser.add_argument("--whole", nargs="*", default=(), help="entries to compile to the end too")
+    parser.add_argument("--only", nargs="*", default=(), help="compile these to the end, and no others")
     parser.add_argument("--quick", action="store_true", help="skip the others")
     parser.add_argument("--everything", action="store_true", help="compile every kernel to the end")
     main(parser.parse_args())

@@ -163,3 +163,17 @@ def test_gather_backward():
         got = restride.gather_backward(grad, source, 1, index, False)
     assert lines[0].startswith("scatter_add: ")
     assert_sum(got, torch.ops.aten.gather_backward(exact(grad), exact(source), 1, index.cpu(), False))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "expanded"])
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64])
+def test_a_complex_alpha_is_rounded_once(dtype, layout, route):
+    base, index, source = rand(3, 6, dtype=dtype), ids(3, 40), LAYOUTS[layout](rand(40, 6)) * (1 + 0.5j)
+    source = source.to(dtype)
+    want = exact(base).index_add(0, index.cpu(), exact(source), alpha=0.3 - 2j)
+    with served():
+        got = restride.index_add(base, 0, index, source, alpha=0.3 - 2j)
+        large = torch.full((1,), 300 + 299j, device=DEVICE).to(dtype)
+        squared = restride.index_add(torch.zeros_like(large), 0, index[:1] * 0, large, alpha=300 + 100j)
+    assert_sum(torch.view_as_real(got), torch.view_as_real(want))
+    assert torch.view_as_real(squared)[0, 0].item() == pytest.approx(300 * 300 - 299 * 100, rel=1e-3)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from cards import CARDS
 from catalogue import CATALOGUE, FUSED
 from harness import python
 
@@ -62,12 +63,27 @@ def test_every_schedule_compiles_with_broadcast_operands(compiled):
     assert compiled("nvidia", "sm_90", "--variant", "broadcast")[0].keys() >= CATALOGUE.keys()
 
 
-@pytest.mark.parametrize(("profile", "target"), [("nvidia", "sm_80"), ("amd", "gfx942"), ("amd", "gfx1100")])
+@pytest.mark.parametrize(
+    ("profile", "target"),
+    [
+        ("nvidia", "sm_75"),
+        *(pytest.param("nvidia", target, marks=pytest.mark.slow) for target in ("sm_80", "sm_86", "sm_89", "sm_120")),
+        ("amd", "gfx942"),
+        ("amd", "gfx1100"),
+    ],
+)
 def test_every_schedule_compiles_for(profile, target, compiled):
     entries, built, _ = compiled(profile, target, "--quick", "--whole", "long_lines", "wide_transpose")
     assert built == SCHEDULES
     assert_checks_only_what_it_must(entries, "__assertfail|s_trap")
     assert max(entry["shared_bytes"] for entry in entries.values()) <= 64 << 10
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_120"])
+def test_what_depends_on_the_card_compiles_for(target, compiled):
+    entries, _, _ = compiled("nvidia", target, "--only", "atomics_rows", "long_lines", "strided_scalars")
+    assert uses(entries["atomics_rows"], r"(atom|red)\..*\.v4\.f32") == (target == "sm_120")
+    assert 0 < entries["long_lines"]["shared_bytes"] <= CARDS[target].shared_memory_per_block_optin // 2
 
 
 @with_old_triton

@@ -5,6 +5,7 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
+from cards import CARDS
 from harness import python
 
 from restride.backends import Backend, detect, registry
@@ -40,7 +41,7 @@ def machine(monkeypatch, tmp_path):
         forget()
         assert (detect.current() is None) == (count == 0)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: chip)
-        found = SimpleNamespace(**{"L2_cache_size": 8 << 20, **properties})
+        found = SimpleNamespace(**{**vars(CARDS["sm_90"]), "L2_cache_size": 8 << 20, **properties})
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
         return detect.for_device(CUDA)
 
@@ -81,6 +82,30 @@ def test_no_device_is_no_back_end(machine):
 def test_amd_takes_the_chips_warps_and_cache(size, max_warps, machine):
     backend = machine("AMD", cuda=None, hip="6.4", warp_size=size, L2_cache_size=6 << 20)
     assert (backend.warp_size, backend.max_warps, backend.cache_bytes) == (size, max_warps, 6 << 20)
+
+
+@pytest.mark.parametrize(
+    ("card", "cache_mib", "vector_atomics", "gather_kib", "gather_warps", "busy_programs"),
+    [
+        ("sm_75", 4, False, 32, 32, 156),
+        ("sm_80", 20, False, 64, 32, 419),
+        ("sm_86", 6, False, 32, 16, 319),
+        ("sm_89", 48, False, 32, 16, 225),
+        ("sm_90", 25, True, 64, 32, 512),
+        ("sm_120", 96, True, 32, 16, 660),
+    ],
+)
+def test_nvidia_is_fitted_to_the_card(
+    card, cache_mib, vector_atomics, gather_kib, gather_warps, busy_programs, machine
+):
+    backend = machine("NVIDIA", **vars(CARDS[card]))
+    assert (backend.cache_bytes >> 20, bool(backend.vector_atomic_types)) == (cache_mib, vector_atomics)
+    assert (backend.gather_bytes >> 10, backend.gathers.warps) == (gather_kib, gather_warps)
+    assert backend.busy_programs == busy_programs
+
+
+def test_the_shipped_profile_is_an_h100s(machine):
+    assert vars(machine("NVIDIA", **vars(CARDS["sm_90"]))) == vars(registry.shipped("nvidia"))
 
 
 def test_a_forced_profile_runs_on_the_device_that_is_there(machine, monkeypatch):
@@ -130,7 +155,8 @@ torch.utils.rename_privateuse1_backend("{0}")
 torch._register_device_module("{0}", sys.modules[__name__])
 device_count, is_available, current_device = lambda: 1, lambda: True, lambda: 0
 get_device_name = lambda device: "S80"
-get_device_properties = lambda device: types.SimpleNamespace(warp_size=128)
+get_device_properties = lambda device: types.SimpleNamespace(multi_processor_count=32)
+get_device_capability = lambda device: ({1}, 1)
 """
 SCRIPT = """
 import torch, restride
@@ -143,9 +169,14 @@ print(backend.name, backend.warp_size, torch._C._dispatch_has_kernel_for_dispatc
 
 
 @pytest.mark.parametrize(
-    ("device", "line", "found"), [("musa", "", "mthreads 128 True"), ("npu", "import torch_npu", "generic 32 True")]
+    ("device", "major", "line", "found"),
+    [
+        ("musa", 2, "", "mthreads 128 True"),
+        ("musa", 3, "", "mthreads 32 True"),
+        ("npu", 2, "import torch_npu", "generic 32 True"),
+    ],
 )
-def test_a_private_device_gets_its_overrides(device, line, found, tmp_path):
-    (tmp_path / f"torch_{device}.py").write_text(PACKAGE.format(device))
+def test_a_private_device_gets_its_overrides(device, major, line, found, tmp_path):
+    (tmp_path / f"torch_{device}.py").write_text(PACKAGE.format(device, major))
     done = python("-c", SCRIPT.format(device, line), cwd=tmp_path, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     assert done.stdout.strip() == found, done.stderr

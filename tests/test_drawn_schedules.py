@@ -74,7 +74,7 @@ def writing_a_byte_too_many(patch, run=Program.__call__):
 
 def ignoring_deterministic_mode(patch):
     make_plan = call.planning.make_plan
-    patch.setattr(call.planning, "make_plan", lambda transfers, backend, _: make_plan(transfers, backend, False))
+    patch.setattr(call.planning, "make_plan", lambda transfers, backend, *_: make_plan(transfers, backend, False))
 
 
 MOVES, UPDATES = test_drawn_moves, test_drawn_updates

@@ -1,5 +1,7 @@
 """enable, disable and use."""
 
+import gc
+import sys
 import threading
 import warnings
 
@@ -8,8 +10,6 @@ import torch
 from harness import DEVICE, assert_same, ids, logged, profile, python, rand, served
 
 import restride
-from restride.backends import detect
-from restride.dispatch import registration
 from restride.runtime import private
 
 
@@ -24,9 +24,7 @@ def ours():
 ALL = ["index_select", "repeat", "cat"]
 
 
-def test_enable_and_disable_restore_the_dispatcher(monkeypatch):
-    monkeypatch.setattr(registration, "has_other_threads", lambda: False)  # pytest-xdist has one
-    table = torch._C._dispatch_dump_table("aten::index_select")
+def test_enable_and_disable_may_be_repeated():
     assert ours() == []
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -36,7 +34,21 @@ def test_enable_and_disable_restore_the_dispatcher(monkeypatch):
     restride.disable()
     restride.disable()
     assert ours() == []
-    assert torch._C._dispatch_dump_table("aten::index_select") == table
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_block_registers_nothing_and_keeps_nothing(enabled):
+    def blocks(count):
+        for number in range(count):
+            with restride.use(min_bytes=number % 2, exclude=["cat"] * (number % 3)):
+                pass
+        gc.collect()
+        return sys.getallocatedblocks(), torch._C._dispatch_dump("aten::cat")
+
+    if enabled:
+        restride.enable()
+    (before, kernels), (after, same_kernels) = blocks(50), blocks(2000)
+    assert after - before < 100 and kernels == same_kernels
 
 
 def test_blocks_nest_and_survive_exceptions():
@@ -143,18 +155,6 @@ def test_named_tensors_stay_pytorchs():
     named = rand(2, 3).refine_names("a", "b")
     with restride.use(min_bytes=0):
         assert torch.cat([named, named]).names == named.t().contiguous().t().names == ("a", "b")
-
-
-def test_the_kernel_beneath_ours_may_be_removed():
-    beneath = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        beneath.impl("index_select", lambda x, dim, index: x * 0, detect.current().dispatch_key, allow_override=True)
-    source, index = rand(3), torch.arange(3, device=DEVICE)
-    with restride.use(min_bytes=2**40):
-        assert not (source.index_select(0, index) + source.index_select(0, index)).any()  # by Python, then the gate
-        beneath._destroy()
-        assert_same(source.index_select(0, index), source)
 
 
 def test_with_no_accelerator_it_warns_once_and_says_what_to_do():

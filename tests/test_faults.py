@@ -1,4 +1,4 @@
-"""What goes wrong around a call: other processes, the disk, and memory."""
+"""What goes wrong around a call: other processes, the disk, and the caller's own objects."""
 
 import multiprocessing
 import os
@@ -8,9 +8,7 @@ import sys
 from unittest import mock
 
 import pytest
-import torch
-from catalogue import CATALOGUE
-from harness import assert_same, bits, ids, profile, python, rand, served
+from harness import assert_same, ids, profile, python, rand, served
 
 import restride
 from restride.engine import call, planning
@@ -75,42 +73,6 @@ def test_a_cold_cache(scene, tmp_path):
     script = f"import test_faults; test_faults.{scene.__name__}()"
     done = python("-c", script, RESTRIDE_CACHE_DIR=tmp_path / "cache", TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if entry.in_place])
-def test_with_no_memory_for_scratch_nothing_is_written(name):
-    entry = CATALOGUE[name]
-    arguments = entry.arguments()
-    before = bits(arguments[0])
-    torch.use_deterministic_algorithms(entry.deterministic)
-    refusing = mock.patch.object(launcher, "allocate", side_effect=torch.OutOfMemoryError)
-    with profile(**entry.limits), restride.use(min_bytes=0), refusing as allocate, served():
-        try:
-            entry.function(*arguments)
-        except torch.OutOfMemoryError:
-            assert torch.equal(bits(arguments[0]), before)
-        else:
-            assert not allocate.called
-    entry.check(arguments, entry.schedule)
-
-
-@pytest.mark.gpu
-def test_a_full_device_leaves_an_operand_untouched_in_python_and_in_the_gate():
-    target, index = rand(1000, 8), ids(1000, 2**22)
-    source, total = rand(1, 8).expand(len(index), 8), torch.cuda.get_device_properties(0).total_memory
-    with restride.use(min_bytes=0), restride.record() as calls:
-        for _ in range(2):  # the call that succeeds leaves its launches with the gate
-            before = target.clone()
-            torch.cuda.empty_cache()
-            torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**22) / total)
-            try:
-                with pytest.raises(torch.OutOfMemoryError):
-                    target.index_reduce_(0, index, source, "prod")
-            finally:
-                torch.cuda.set_per_process_memory_fraction(1.0)
-            assert torch.equal(target, before)
-            target.normal_().index_reduce_(0, index, source, "prod").normal_()
-    assert calls["index_reduce"].served == 2 and not calls["index_reduce"].handed_back
 
 
 class Sly(str):

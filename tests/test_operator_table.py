@@ -54,7 +54,7 @@ def test_only_the_overloads_with_a_gradient_of_ours_are_composites():
         found = [
             name for name in operator.overloads if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
         ]
-        assert tuple(found) == operator.composites
+        assert tuple(found) == (operator.above_autograd if operator.is_composite else ())
 
 
 ARRIVALS = {

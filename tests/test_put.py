@@ -172,3 +172,24 @@ def test_a_captured_graph_keeps_its_numbers_and_reads_new_ids():
     index[1:] %= 3
     graph.replay()
     torch.testing.assert_close(got, update(), atol=1e-2, rtol=1e-4)
+
+
+@pytest.mark.parametrize("by_frequency", [False, True])
+@pytest.mark.parametrize(("rows", "count", "width"), [(4, 7, 8), (4, 90, 1), (1, 90, 20), (64, 12, 8), (2, 90, 40)])
+def test_an_id_of_minus_one_is_padding_by_default(rows, count, width, by_frequency, route):
+    index, grad = ids(rows, count).masked_fill(rand(count) > 0, -1), rand(count, width)
+    index[0], kept = -1, (index >= 0).cpu()
+    kept[0] = False
+    want = aten.embedding_dense_backward(exact(grad)[kept], index.cpu()[kept], rows, -1, by_frequency)
+    with restride.use(min_bytes=0, check="raise"), served():
+        got = aten.embedding_dense_backward(
+            grad.masked_fill(index[:, None] < 0, torch.nan), index, rows, -1, by_frequency
+        )
+    assert_sum(got, want)
+
+
+def test_padding_has_no_second_derivative_and_excuses_no_other_id():
+    grad, index = rand(4, 2, dtype=torch.float64).requires_grad_(), torch.tensor([0, -1, 2, 0], device=DEVICE)
+    assert torch.autograd.gradcheck(lambda grad: restride.embedding_dense_backward(grad, index, 3, -1, True), grad)
+    with restride.use(check="raise"), pytest.raises(IndexError, match=r"index -1 at position \[1\]"):
+        restride.embedding_dense_backward(grad, index, 3, 0)

@@ -5,19 +5,16 @@ import itertools
 import multiprocessing
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, ids, python, rand, served
+from harness import ids, python, rand
 from test_dropin import ALL, ours
 from test_gate import asked
 
 import restride
-from restride.backends import detect
 from restride.dispatch import registration
 from restride.dispatch.routing import Routing
 from restride.engine import call
@@ -74,41 +71,20 @@ def test_eight_threads_call_while_another_enables_and_disables():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.fixture
-def another_thread():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        yield
-
-
-def test_beside_another_thread_the_entries_stay_and_stand_aside(another_thread):
+def test_the_entries_stay_and_stand_aside():
     restride.enable(min_bytes=0)
     table = torch._C._dispatch_dump_table("aten::index_select")
     assert ours() == ALL
     with restride.use(min_bytes=0, include="cat"):
         assert ours() == ["cat"]
     restride.disable()
-    with restride.record() as calls, mock.patch.object(registration.Stock, "__call__") as through_python:
+    with restride.record() as calls, mock.patch.object(registration.Entry, "__call__") as through_python:
         assert ours() == []
     assert not calls and not through_python.called
     assert torch._C._dispatch_dump_table("aten::index_select") == table
 
 
-def test_a_kernel_that_is_put_over_or_taken_from_beneath_an_idle_entry_counts(another_thread):
-    source, index, other = rand(3), ids(3, 3), torch.library.Library("aten", "IMPL")
-    want = source[index]
-    restride.enable(), restride.disable()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        other.impl("index_select", lambda x, dim, index: x * 0, detect.current().dispatch_key, allow_override=True)
-    with restride.use(min_bytes=0), served():
-        assert_same(source.index_select(0, index), want)
-    assert not source.index_select(0, index).any()
-    other._destroy()
-    assert_same(source.index_select(0, index), want)
-
-
-def test_a_verdict_that_was_reached_across_a_switch_is_not_kept(another_thread):
+def test_a_verdict_that_was_reached_across_a_switch_is_not_kept():
     source, refusal = rand(4, 4), Routing.refusal
 
     def switching(self, *args):

@@ -107,6 +107,12 @@ def _host_us(function: Callable[..., Any], args: list[Any]) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
+def _open_blocks(count: int) -> None:
+    for _ in range(count):
+        with restride.use():
+            pass
+
+
 def _first_steps() -> dict[str, float]:
     table, index = rand(100_000, 256), ids(100_000, 500_000)
     rows = table[index]
@@ -115,6 +121,7 @@ def _first_steps() -> dict[str, float]:
         "index_select": lambda: table.index_select(0, index),
         "contiguous": lambda: table.T.contiguous(),
         "index_add": lambda: table.index_add(0, index, rows),
+        "1,000 blocks of use": lambda: _open_blocks(1000),
     }
     return {name: round(wall_us(step) / 1e6, 3) for name, step in steps.items()}
 

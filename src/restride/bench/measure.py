@@ -35,7 +35,7 @@ SINGLE_PRECISION_ERROR = 1e-5  # allowed to any fp32 sum, since skew makes some 
 
 @contextlib.contextmanager
 def switched_on(**options: Any) -> Iterator[None]:
-    """`use`, which leaves nothing in front of the peers even if torch.compile or a model has started a thread."""
+    """`use`, which leaves nothing in front of the peers. See Note [Entries stay]."""
     with restride.use(**options):
         yield
     if routing.active is None:

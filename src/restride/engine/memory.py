@@ -67,14 +67,16 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def _may_share(one: Tensor, other: Tensor) -> bool:
     start, other_start = private.read_address(one), private.read_address(other)
     lower, distance = (one, other_start - start) if start < other_start else (other, start - other_start)
-    if distance >= extent(lower) or not (start and one.numel() and other.numel()):
+    if distance >= extent(lower) or one.is_meta or not (start and other_start and one.numel() and other.numel()):
         return False
     return numpy.may_share_memory(_outline(one), _outline(other), max_work=cast(Any, MAX_OVERLAP_WORK))
 
 
 def _outline(tensor: Tensor) -> Any:
     """An array at the tensor's addresses, which must never be read."""
-    axes = [(n, step * tensor.itemsize) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
+    axes = [
+        (n, step * tensor.itemsize) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1 and step
+    ]
     shape, strides = zip(*axes, (tensor.itemsize, 1), strict=True)
     interface = {"version": 3, "data": (private.read_address(tensor), True), "typestr": "|u1"}
     return numpy.asarray(SimpleNamespace(__array_interface__={**interface, "shape": shape, "strides": strides}))

@@ -1,0 +1,42 @@
+"""Operators work until the last line of Python."""
+
+import pytest
+from harness import DEVICE, python
+
+# Every result has a name: on its own, torch 2.11 aborts at exit if a view outlives the Python object of its base.
+SCRIPT = """
+import atexit, sys, weakref
+
+def save(when):
+    torch, restride, x, index = kept
+    joined = torch.cat([x, x])
+    turned = joined.t()
+    leaf = x.bfloat16().requires_grad_()
+    padded = torch.nn.functional.pad(leaf, (1, 1), "circular")
+    results = [turned.contiguous(), x[index], x.index_add(0, index, x), padded, restride.index_select(x, 0, index)]
+    results.append(restride.gather_reduce(x, index, index, 2))
+    print(when, [int(result.sum()) for result in results], flush=True)
+    del results, turned, padded
+
+class Writer:
+    def __del__(self, save=save):
+        save("destructor")
+
+atexit.register(save, "handler")
+weakref.finalize(sys, save, "finalizer")
+import torch, restride
+kept = torch, restride, torch.tensor([[1.0, 2], [3, 4]], device="{device}"), torch.tensor([1, 1], device="{device}")
+writer = Writer()
+restride.enable(min_bytes=0)
+save("program")
+{last}
+"""
+
+
+@pytest.mark.parametrize(("compiler", "last"), [(None, ""), ("no-such-compiler", ""), (None, "restride.disable()")])
+def test_a_checkpoint_is_put_together_at_exit(compiler, last, tmp_path):
+    gateless = {"CXX": compiler, "RESTRIDE_CACHE_DIR": tmp_path} if compiler else {}
+    done = python("-c", SCRIPT.format(device=DEVICE, last=last), **gateless)
+    moments = ("program", "finalizer", "handler", "destructor")
+    assert done.stdout.splitlines() == [f"{when} [20, 14, 20, 20, 14, 14]" for when in moments], done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr

@@ -1,0 +1,105 @@
+"""Another library overrides the same operator, before or after restride, and either may be switched at any time."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from harness import DEVICE, ids, python, rand
+
+import restride
+from restride.backends import detect
+from restride.dispatch import registration
+
+
+class Other:
+    """As most do, it fetches the kernel that it covers, and falls back on that."""
+
+    def __init__(self):
+        self.library, self.calls = None, 0
+
+    def toggle(self):
+        if self.library:
+            self.library = self.library._destroy()
+            return
+        key = detect.current().dispatch_key
+        beneath = torch.library.get_kernel("aten::flip", key)
+
+        def kernel(keys, *args):
+            self.calls += 1
+            return beneath.call_boxed(keys, *args)
+
+        self.library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.library.impl("flip", kernel, key, with_keyset=True, allow_override=True)
+
+
+def follow(steps):
+    """After each step the result is right, and whoever is on gets the call."""
+    other, x, is_on = Other(), rand(3, 4), False
+    want = x[torch.tensor([2, 1, 0], device=DEVICE)]
+    try:
+        for step in steps:
+            if step == "other":
+                other.toggle()
+            elif is_on := step != "disable":
+                restride.enable(include="flip", min_bytes=0 if step == "serve" else 2**40)
+            else:
+                restride.disable()
+            serves = is_on and registration.routing.active.min_bytes == 0
+            for _ in range(2):  # by Python, then by the gate
+                other.calls = 0
+                with restride.record() as calls:
+                    assert torch.equal(x.flip(0), want)
+                assert ("flip" in calls and calls["flip"].served) == serves, steps
+                assert other.calls == bool(other.library) or (serves and other.calls == 0), steps
+    finally:
+        if other.library:
+            other.toggle()
+        restride.disable()
+        registration.withdraw()
+
+
+@pytest.mark.parametrize("first", ["other", "serve", "hand back"])
+def test_every_order(first):
+    for rest in itertools.product(["other", "serve", "hand back", "disable"], repeat=4):
+        follow((first, *rest))
+
+
+def without_a_gate():
+    for steps in itertools.product(["other", "hand back", "disable"], repeat=4):
+        follow(steps)
+
+
+def test_every_order_without_a_gate(tmp_path):
+    script = "import test_other_libraries; test_other_libraries.without_a_gate()"
+    done = python("-c", script, CXX="no-such-compiler", RESTRIDE_CACHE_DIR=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def torchs_own():
+    from torch._native import registry
+
+    key, x, index, seen = detect.current().dispatch_key, rand(4, 4).round(), ids(4, 4, 4), []
+    want = x.scatter_add(0, index, x)
+
+    def declines(*args, **kwargs):
+        seen.append(True)
+        return False
+
+    restride.enable(min_bytes=2**40)
+    registry.register_op_override("triton", "aten", "scatter_add", key, declines, x.new, allow_multiple_override=True)
+    registry._register_all_overrides()
+    off = lambda: registry.deregister_op_overrides(disable_op_symbols="scatter_add")  # noqa: E731
+    on = lambda: registry.reenable_op_overrides(enable_op_symbols="scatter_add")  # noqa: E731
+    for step in (restride.disable, restride.enable, off, on, restride.disable, off, restride.enable, on):
+        step()
+        assert torch.equal(x.scatter_add(0, index, x), want)
+    assert seen
+
+
+def test_torchs_own_overrides():
+    pytest.importorskip("torch._native.registry")
+    done = python("-c", "import test_other_libraries; test_other_libraries.torchs_own()")
+    assert done.returncode == 0, done.stderr
