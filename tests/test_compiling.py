@@ -35,7 +35,8 @@ def test_a_failure_that_passes_is_not_remembered(error):
     with restride.use(min_bytes=0):
         with mock.patch.object(compiler, "_function", side_effect=error), logged() as lines:
             if error is KeyboardInterrupt:
-                pytest.raises(KeyboardInterrupt, x.flip, 0)
+                with pytest.raises(KeyboardInterrupt):
+                    x.flip(0)
             else:
                 assert_same(x.flip(0), want)
         assert all("failed to compile" in line for line in lines)

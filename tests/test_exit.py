@@ -3,7 +3,7 @@
 import pytest
 from harness import DEVICE, python
 
-# Every result has a name: on its own, torch 2.11 aborts at exit if a view outlives the Python object of its base.
+# `joined` has a name because of Note [Tensors at exit], from which only an enabled restride saves a program.
 SCRIPT = """
 import atexit, sys, weakref
 
@@ -11,12 +11,14 @@ def save(when):
     torch, restride, x, index = kept
     joined = torch.cat([x, x])
     turned = joined.t()
-    leaf = x.bfloat16().requires_grad_()
+    leaf = x.bfloat16().requires_grad_({tracked})
     padded = torch.nn.functional.pad(leaf, (1, 1), "circular")
-    results = [turned.contiguous(), x[index], x.index_add(0, index, x), padded, restride.index_select(x, 0, index)]
+    results = [turned.contiguous(), x[index], x.clone().index_add_(0, index, x), padded, restride.index_select(x, 0, index)]
     results.append(restride.gather_reduce(x, index, index, 2))
     print(when, [int(result.sum()) for result in results], flush=True)
     del results, turned, padded
+    if restride.dispatch.routing.active:
+        torch.cat([x, x]).t().contiguous()
 
 class Writer:
     def __del__(self, save=save):
@@ -36,7 +38,7 @@ save("program")
 @pytest.mark.parametrize(("compiler", "last"), [(None, ""), ("no-such-compiler", ""), (None, "restride.disable()")])
 def test_a_checkpoint_is_put_together_at_exit(compiler, last, tmp_path):
     gateless = {"CXX": compiler, "RESTRIDE_CACHE_DIR": tmp_path} if compiler else {}
-    done = python("-c", SCRIPT.format(device=DEVICE, last=last), **gateless)
+    done = python("-c", SCRIPT.format(device=DEVICE, last=last, tracked=not compiler), **gateless)
     moments = ("program", "finalizer", "handler", "destructor")
     assert done.stdout.splitlines() == [f"{when} [20, 14, 20, 20, 14, 14]" for when in moments], done.stderr
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr

@@ -83,7 +83,7 @@ def test_the_gradient_reaches_a_source_that_was_copied():
         add(h[:, :2], 0, torch.tensor([1, 1, 0, 3], device=DEVICE), h[:, 1:3])
         return torch.autograd.grad(h, leaf, torch.arange(16.0, device=DEVICE).view(4, 4))[0]
 
-    want = gradient(torch.Tensor.index_add_)
+    want = gradient(lambda target, dim, index, source: target.index_add_(dim, index, source.clone()))
     with served():
         assert_same(gradient(restride.index_add_), want)
 

@@ -22,7 +22,8 @@ def test_a_freed_or_shrunk_storage_raises(name):
         count = 1 if entry.operator == "pad_backward" else min(len(split_arguments(arguments)[0]), 3)
         for slot in range(count):
             tensor = split_arguments(arguments := entry.arguments())[0][slot]
-            tensor.untyped_storage().resize_(slot % 2 * tensor.nbytes // 2)
+            storage = tensor.untyped_storage()
+            storage.resize_(slot % 2 * storage.nbytes() // 2)
             with pytest.raises(RuntimeError, match=GONE):
                 entry.function(*arguments)
 

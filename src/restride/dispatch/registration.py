@@ -10,7 +10,7 @@ it out. Switching on and off then changes a few flags.
 import warnings
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,7 +52,8 @@ class Entry:
         if (beneath := self.beneath) is None:
             raise Unsupported(f"PyTorch has no aten::{self.place[0]} for this device")
         try:
-            return cast(Tensor, beneath.call_boxed(*args, **kwargs))
+            result: Tensor = beneath.call_boxed(*args, **kwargs)  # with no global name, which may be gone at exit
+            return result
         except RuntimeError as error:
             if "has been invalidated" not in str(error):
                 raise

@@ -1,6 +1,8 @@
 """The steps of `gather_reduce` as operators that torch.compile cannot see into. `ops/fused.py` has their arguments."""
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -31,7 +33,8 @@ library.define(
 def _sort(index: Tensor, sizes: list[int]) -> Tensor:
     # A saved `Segments` may be loaded anywhere.
     if routing.is_disabled() or detect.for_device(index.device) is None:
-        return reference.sort(index, sizes)
+        with _kept_at_exit():
+            return reference.sort(index, sizes)
     return _run(SORT, (index, sizes), reference.sort)
 
 
@@ -39,9 +42,14 @@ def _sort(index: Tensor, sizes: list[int]) -> Tensor:
 def _contract(*args: Any) -> Tensor:
     *_, tested, _, dtype, _ = args
     if routing.is_disabled():
-        return reference.contract(*args).to(dtype)
+        with _kept_at_exit():
+            return reference.contract(*args).to(dtype)
     # Other terms would tie in float64, so those calls have no exact result to be verified by.
     return _run(CONTRACT, args, None if tested else reference.contract)
+
+
+def _kept_at_exit() -> AbstractContextManager[Any]:
+    return private.KeepingTensors() if sys.is_finalizing() else nullcontext()
 
 
 def _run(operator: Operator, args: tuple[Any, ...], stock: Callable[..., Tensor] | None) -> Tensor:

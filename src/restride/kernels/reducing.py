@@ -29,6 +29,7 @@ class Reducing:
         self._accumulator, self.type = structure.accumulator, f"tl.{structure.accumulator.name}"
         self.orders = self.reduction in EXTREMES
         self.identity = repr(identity(self.reduction, structure.accumulator)).replace("inf", 'float("inf")')
+        self.fresh = f"tl.full((1, 1), {self.identity}, {self.type})"  # without the target, PyTorch starts at +0.0
 
     def full(self, height: int, width: int) -> str:
         """Totals of nothing, which change no bit of what they are combined with."""
@@ -76,14 +77,13 @@ class Reducing:
 
         `masks_touched` skips the loads that are not needed, and should be off if that would split vectors.
         """
-        fresh = f"tl.full((1, 1), {self.identity}, {self.type})"  # as in PyTorch, a sum starts at +0.0
         if touched is None and not self.include_self:
-            return fresh
+            return self.fresh
         view = "base" if "base" in self._views else "target"
         mask = f"{mask} & ~{touched}" if masks_touched and not self.include_self else mask
         held = self.widened(self._addressing.load(view, self._addressing.offset(view, **where), mask), view)
         held = f"tl.zeros((1, 1), {self.type})" if self._blank else held
-        return held if self.include_self else f"tl.where({touched}, {fresh}, {held})"
+        return held if self.include_self else f"tl.where({touched}, {self.fresh}, {held})"
 
     def finish(self, total: str, count: str) -> str:
         if self.reduction == "mean":

@@ -8,7 +8,7 @@ from restride.errors import Unsupported
 from restride.ir.transfer import Transfer
 from restride.planner.folds import plan_fold
 from restride.planner.joins import plan_join
-from restride.planner.lean import lean, plan_lean_update
+from restride.planner.lean import lean_profile, plan_lean_update
 from restride.planner.moves import plan_move
 from restride.planner.packing import plan_mask, plan_runs
 from restride.planner.plan import Launch, Plan
@@ -19,7 +19,7 @@ from restride.planner.updates import plan_update
 
 def make_plan(transfers: Iterable[Transfer], backend: Backend, deterministic: bool, parts: int = 0) -> Plan:
     """For `parts`, see Note [Lean plans]."""
-    plan = Plan(lean(backend) if parts else backend)
+    plan = Plan(lean_profile(backend) if parts else backend)
     for transfer in transfers:
         if 0 in transfer.shape:
             continue

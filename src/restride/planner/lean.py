@@ -26,7 +26,7 @@ MAX_LEAN_PAIRS = 2**36  # about a second's comparing
 NEVER = 2**62
 
 
-def lean(backend: Backend) -> Backend:
+def lean_profile(backend: Backend) -> Backend:
     """Without ordered lookups, samples and pieces."""
     return replace(backend, cache_bytes=NEVER, max_queued_lines=0, min_line_entries=NEVER)
 

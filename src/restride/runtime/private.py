@@ -90,6 +90,18 @@ def lasting(library: torch.library.Library) -> torch.library.Library:
     return library
 
 
+class KeepingTensors(torch.overrides.TorchFunctionMode):
+    """Note [Tensors at exit]
+    Once Python is finalizing, torch 2.11 and later abort if a tensor's Python object dies while C++ holds the tensor,
+    as a view holds its base. The results of operators under this mode never die.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(result))
+        return result
+
+
 def top_kernel(overload: str, key: str) -> str:
     """Who registered the kernel that takes an ATen operator's calls at `key`."""
     try:

@@ -69,7 +69,8 @@ struct Route : Place {
 
   void take(c10::DispatchKeySet keys, c10::Stack& stack) const {
     const uint64_t switched = switches, seed = current_seed;
-    if (!seed || !Py_IsInitialized()) return pass(keys, stack);
+    if (!seed) return pass(keys, stack);
+    if (!Py_IsInitialized()) return pass_at_exit(keys, stack);
     const auto given = torch::jit::last(stack, arguments);
     const bool tracked = c10::isIncludedInAlias(key, c10::DispatchKey::Autograd) && is_tracked(given);
     const auto described = [&](auto& sink) {
@@ -104,7 +105,8 @@ struct Route : Place {
     const uint64_t seed = current_seed;
     Fingerprint call{seed};
     call.words(0, at::globalContext().deterministicAlgorithms());
-    if (!seed || (describe(tensors, call) && describe(c10::IValue(dim), call) && was_declined(call.hash)))
+    const bool is_known = seed && Py_IsInitialized() && describe(tensors, call) && describe(c10::IValue(dim), call);
+    if (!seed || (is_known && was_declined(call.hash)))
       return kernel_beneath().call<at::Tensor, const at::ITensorListRef&, int64_t>(op, keys, tensors, dim);
     c10::Stack stack{tensors, dim};
     take(keys, stack);
@@ -142,9 +144,20 @@ struct Route : Place {
 
   static bool is_tracked(c10::ArrayRef<c10::IValue> given) {
     return std::any_of(given.begin(), given.end(), [](const c10::IValue& value) {
+      if (value.isList()) return is_tracked(value.toListRef());
       if (!value.isTensor() || !value.toTensor().defined()) return false;
       return (at::GradMode::is_enabled() && value.toTensor().requires_grad()) || value.toTensor()._fw_grad(0).defined();
     });
+  }
+
+  // See Note [Tensors at exit] in private.py. A tensor that has a second owner when Python first sees it is never freed.
+  // One with a graph must be, or its inputs would die before it.
+  void pass_at_exit(c10::DispatchKeySet keys, c10::Stack& stack) const {
+    static std::atomic<int64_t> allowance = 256 << 20;  // bytes, so that no program runs out of memory for this
+    const bool tracked = is_tracked(torch::jit::last(stack, arguments));
+    pass(keys, stack);
+    const auto& result = stack.back().toTensor();
+    if (!tracked && result.use_count() == 1 && (allowance -= result.nbytes()) >= 0) new at::Tensor(result);
   }
 
   Answer ask_python(c10::DispatchKeySet keys, c10::Stack& stack) const {
