@@ -158,7 +158,7 @@ class Addressing:
             own, bound = (f"{name}_{view}", f"{view}_bound") if digits else (name, "bound")
             inside = mask or self.mask(view).replace("None", "column >= 0")
             flags = ", wraps=True" * wraps + ", checked=False" * (not checked) + ", scattered=True" * scattered
-            flags += ", ignored=ignored_id" * ignores
+            flags = f", ignored={'ignored_id' if ignores else None}{flags}"
             pointers = f"{view} + {self.offset(view, at, row)}"
             lines.append(f"{own}, {own}_valid = load_index({pointers}, {inside}, {bound}, {dtype}{flags})")
             lines += _peel(own, [(f"{own}_{digit}", f"{view}_length{digit}") for digit in reversed(range(digits))])

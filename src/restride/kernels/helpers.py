@@ -27,10 +27,10 @@ def load_index(
     mask: tl.tensor,
     bound: tl.tensor,
     dtype: tl.constexpr,
+    ignored: tl.tensor,
     wraps: tl.constexpr = False,
     checked: tl.constexpr = True,
     scattered: tl.constexpr = False,
-    ignored: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The ids, and which lead somewhere. Any other reads as 0, and fails the assert unless it is `ignored`.
 
