@@ -13,8 +13,8 @@ def save(when):
     turned = joined.t()
     leaf = x.bfloat16().requires_grad_({tracked})
     padded = torch.nn.functional.pad(leaf, (1, 1), "circular")
-    results = [turned.contiguous(), x[index], x.clone().index_add_(0, index, x), padded, restride.index_select(x, 0, index)]
-    results.append(restride.gather_reduce(x, index, index, 2))
+    results = [turned.contiguous(), x[index], x.clone().index_add_(0, index, x), padded]
+    results += restride.index_select(x, 0, index), restride.gather_reduce(x, index, index, 2)
     print(when, [int(result.sum()) for result in results], flush=True)
     del results, turned, padded
     if restride.dispatch.routing.active:

@@ -7,7 +7,7 @@ from harness import DEVICE, DTYPES, assert_same, ids, profile, rand, served
 from test_gate import asked, driver  # noqa: F401
 
 import restride
-from restride.engine.arguments import split_arguments
+from restride.engine.arguments import tensors_in
 
 GONE = "out of bounds for storage of size"
 ONE_OF_EACH = {(entry.operator, entry.in_place): name for name, entry in CATALOGUE.items()}
@@ -19,9 +19,9 @@ def test_a_freed_or_shrunk_storage_raises(name):
     entry = CATALOGUE[name]
     with profile(**entry.limits), restride.use(min_bytes=0):
         entry.function(*(arguments := entry.arguments()))  # which the gate keeps
-        count = 1 if entry.operator == "pad_backward" else min(len(split_arguments(arguments)[0]), 3)
+        count = 1 if entry.operator == "pad_backward" else min(len(tensors_in(arguments)), 3)
         for slot in range(count):
-            tensor = split_arguments(arguments := entry.arguments())[0][slot]
+            tensor = tensors_in(arguments := entry.arguments())[slot]
             storage = tensor.untyped_storage()
             storage.resize_(slot % 2 * storage.nbytes() // 2)
             with pytest.raises(RuntimeError, match=GONE):

@@ -11,7 +11,7 @@ from restride.backends.profile import Backend
 from restride.dispatch import direct, routing
 from restride.dispatch.invoke import twin
 from restride.dispatch.routing import Routing, outright_refusal
-from restride.engine.arguments import engine_arguments, require_plain, split_arguments
+from restride.engine.arguments import engine_arguments, require_plain, tensors_in
 from restride.engine.call import lower
 from restride.engine.planning import REPLACED
 from restride.errors import Invalid, Unsupported
@@ -72,7 +72,7 @@ class _Explainer(private.TorchDispatchMode):
             if reason := outright_refusal(operator, args, kwargs):
                 raise Unsupported(reason)
             arguments, out = engine_arguments(operator, overload, args, kwargs)
-            lowering, device = lower(operator, arguments, out), split_arguments(arguments)[0][0].device
+            lowering, device = lower(operator, arguments, out), tensors_in(arguments)[0].device
             backend = detect.for_device(device) or detect.for_planning()
             replaced = operator.name in backend.operators
             transfers = [] if replaced else lowering.transfers

@@ -18,7 +18,7 @@ from torch import Tensor
 import restride.dispatch.invoke as calls
 from restride.dispatch import tracking
 from restride.dispatch.rules import rule_of
-from restride.engine.arguments import split_arguments
+from restride.engine.arguments import tensors_in
 from restride.runtime import private
 
 FORMATS = (torch.preserve_format, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
@@ -49,7 +49,7 @@ def enter(name: str, args: tuple[Any, ...], out: Tensor | None, keyword: dict[st
 def traced(name: str, args: tuple[Any, ...], keyword: dict[str, Any]) -> Tensor:
     """A functional call on tensors that have no values."""
     given = (*args, *keyword.values())
-    tensors = split_arguments(given)[0]
+    tensors = tensors_in(given)
 
     def run(order: Sequence[int] | None) -> Tensor:
         return cast(Tensor, torch.ops.restride.run(order, *_packed(name, args, keyword)))

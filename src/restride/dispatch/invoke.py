@@ -12,7 +12,7 @@ from torch import Tensor
 from restride.dispatch import gradients, graphs, padding_gradients, routing, tracking
 from restride.dispatch.rules import rule_of
 from restride.engine import bounds
-from restride.engine.arguments import require_plain, split_arguments
+from restride.engine.arguments import require_plain, tensors_in
 from restride.engine.call import Call
 from restride.errors import Invalid, ShortOfMemory
 from restride.ops import OPERATORS, Operator
@@ -60,14 +60,13 @@ def attempt(name: str, *args: Any, out: Tensor | None = None, sparse_grad: bool 
         return written.copy_(again(resolved, *given[1:]) if in_place else again(*given, out=resolved))
     given = tuple(map(_resolved, given))
     given = operator.adapt(*given) if operator.adapt else given
-    inputs = split_arguments(given)[0]
-    if out is not None and tracking.is_tracked((out, *inputs)):
+    if out is not None and tracking.is_tracked((out, *tensors_in(given))):
         raise Invalid("out= is not differentiable")
     if checked := routing.checks_all() and operator.indexed:
         check_aside(operator, given, written)
     call = Call.ready(operator, given, written)
     # A gradient that is not linear needs what the call overwrites. So autograd sees a copy of the functional result.
-    if written is not None and rule.forward and tracking.is_tracked(inputs):
+    if written is not None and rule.forward and tracking.is_tracked(tensors_in(given)):
         result = repeating(operator.name, keyword)(written.clone(), *given[1:])
         rule, given, again = gradients.COPY, (written, result), Tensor.copy_
     run = partial(tracking.run, runner(call, checked), rule, given, written, again)

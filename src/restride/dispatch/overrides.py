@@ -15,7 +15,7 @@ from restride.dispatch import routing
 from restride.dispatch.invoke import runner
 from restride.dispatch.routing import SMALL, Routing
 from restride.engine import bounds
-from restride.engine.arguments import as_tensor, engine_arguments, split_arguments
+from restride.engine.arguments import as_tensor, engine_arguments, tensors_in
 from restride.engine.call import Call
 from restride.errors import CompileFailed, Invalid, ShortOfMemory, Unsupported
 from restride.log import logger
@@ -131,7 +131,7 @@ def _is_replayable(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return False
     if call.operator.adapt is None:
         return True
-    given = split_arguments(args)[0]
+    given = tensors_in(args)
     return len(given) == len(call.tensors) and all(map(is_, given, call.tensors))
 
 

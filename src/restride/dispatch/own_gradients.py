@@ -18,7 +18,7 @@ from restride.dispatch import overrides
 from restride.dispatch.invoke import attempt
 from restride.dispatch.overrides import Kernel, Stock
 from restride.dispatch.tracking import is_tracked
-from restride.engine.arguments import split_arguments
+from restride.engine.arguments import tensors_in
 from restride.errors import Invalid, ShortOfMemory, Unsupported
 from restride.runtime import gate, private
 
@@ -33,7 +33,7 @@ def above_autograd(stock: Stock) -> Kernel:
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         if is_finalizing() or (rules := overrides.rules_for(stock)) is None:
             return stock(keyset, *args, **kwargs)
-        tensors = split_arguments(args)[0]
+        tensors = tensors_in(args)
         inexact = not private.is_tracing() and operator.has_inexact_gradient(*args) and is_tracked(tensors)
         if not (inexact or operator.is_composite):
             gate.passed_on()

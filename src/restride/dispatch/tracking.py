@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from restride.dispatch.gradients import Input, Rule
-from restride.engine.arguments import split_arguments, with_tensors
+from restride.engine.arguments import tensors_in, with_tensors
 
 
 def is_tracked(tensors: Iterable[Tensor]) -> bool:
@@ -24,7 +24,7 @@ def run(
     call: Callable[[], Tensor], rule: Rule, args: Sequence[Any], out: Tensor | None, again: Callable[..., Tensor]
 ) -> Tensor:
     """`again` makes the same call on other arguments. A tracked call has an `out` only if it is in place."""
-    tensors, _ = split_arguments(args)
+    tensors = tensors_in(args)
     if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
     if not is_tracked(tensors):
@@ -40,7 +40,7 @@ class _Tracked(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         *tensors, (call, ctx.rule, args, ctx.again, in_place) = inputs
         position = ctx.rule.index_position
-        first, end = (len(split_arguments(args[: position + n])[0]) if position else 0 for n in (0, 1))
+        first, end = (len(tensors_in(args[: position + n])) if position else 0 for n in (0, 1))
         ctx.index_slots = range(first, end)
         ctx.inputs = [Input(t.shape, t.dtype, wanted) for t, wanted in zip(tensors, ctx.needs_input_grad, strict=False)]
         ctx.args = with_tensors(args, ctx.inputs)

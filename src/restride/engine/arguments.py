@@ -47,6 +47,17 @@ def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:
     return tensors, repr(rest)
 
 
+def tensors_in(args: Iterable[Any]) -> list[Tensor]:
+    """In slot order."""
+    tensors = []
+    for arg in args:
+        if type(arg) is list:
+            tensors += tensors_in(arg)
+        elif isinstance(arg, Tensor):
+            tensors.append(arg)
+    return tensors
+
+
 def with_tensors(args: Iterable[Any], replacements: Iterable[Any], kind: Any = Tensor) -> list[Any]:
     """The arguments, with these in place of their tensors, in slot order."""
     # No recursive closure: that is a cycle, which would keep the tensors until the next garbage collection.

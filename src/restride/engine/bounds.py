@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.engine.arguments import split_arguments
+from restride.engine.arguments import tensors_in
 from restride.engine.call import is_capturing, lower
 from restride.engine.memory import is_stored, unexpanded
 from restride.errors import BadIndex, EmptyAxis
@@ -17,7 +17,7 @@ from restride.ops import Operator
 
 def check(operator: Operator, args: Sequence[Any], out: Tensor | None) -> None:
     """The lowering knows each index's bound, so this knows no operator. Waits for the device."""
-    tensors = split_arguments(args)[0]
+    tensors = tensors_in(args)
     if not tensors or is_capturing(tensors[0].device):
         return
     if not all(map(is_stored, tensors)):  # which the call itself reports

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,34 +24,59 @@ from restride.runtime.plan_cache import PlanCache
 
 MAX_INPUTS = 16384  # a join of so many takes about a second to plan
 
+
+class Prepared(NamedTuple):
+    result: Operand
+    program: Program
+    in_place: bool
+    out_extent: int
+    extents: Sequence[int]  # of the call's tensors
+
+
 # An entry weighs as many tensors as its call has: this holds some 5,000 ordinary signatures.
-PLANS: PlanCache[tuple[Operand, Program]] = PlanCache(capacity=MAX_INPUTS)
+PLANS: PlanCache[Prepared] = PlanCache(capacity=MAX_INPUTS)
 
 
 class Call:
     """A checked, planned and compiled call. Making one raises `Invalid` or `Unsupported`, and writes nothing."""
 
-    __slots__ = ("_addresses", "_reserved", "_result", "args", "is_makeshift", "operator", "out", "program", "tensors")
+    __slots__ = (
+        "_addresses",
+        "_prepared",
+        "_reserved",
+        "args",
+        "is_makeshift",
+        "operator",
+        "out",
+        "program",
+        "tensors",
+    )
 
     def __init__(self, operator: Operator, args: Sequence[Any], out: Tensor | None, parts: int = 0) -> None:
         tensors, addresses, key = _describe(operator, args, out, parts)
         prepared = PLANS.get(key) or prepare(operator, args, out, addresses, Signature._make(key))
         self.operator, self.args, self.out, self.tensors, self._addresses = operator, args, out, tensors, addresses
-        self._result, self.program = prepared
+        self._prepared, self.program = prepared, prepared.program
         self._reserved: tuple[Tensor, Tensor | None] | None = None
         self.is_makeshift = parts > 0  # the next call with its signature may need another plan
 
     @classmethod
     def ready(cls, operator: Operator, args: Sequence[Any], out: Tensor | None) -> "Call":
         """A call that holds all the memory that it needs. Only then is `out` resized, as PyTorch would."""
-        shared = out is not None and memory.overlapping(operator, split_arguments(args)[0], out)
-        call = cls(operator, memory.with_copies(args, shared) if shared else args, out)
-        if out is not None and out.shape != call._result.shape:
+        call = cls(operator, args, out)
+        if not all(map(memory.is_stored, call.tensors, call._prepared.extents)):
+            call._refuse_unstored()
+        if out is None:
+            return call._with_memory()
+        if call._comes_near(out) and (shared := memory.overlapping(operator, call.tensors, out)):
+            call = cls.ready(operator, memory.with_copies(args, shared), out)
+            call.is_makeshift = True
+            return call
+        if out.shape != call._prepared.result.shape:
             return call._with_resized(out)
-        call._require_stored()
-        call = call._with_memory()
-        call.is_makeshift |= bool(shared)
-        return call
+        if not (call._prepared.in_place or memory.is_stored(out)):
+            memory.refuse_unstored(out)
+        return call._with_memory()
 
     @property
     def needs_check(self) -> bool:
@@ -77,7 +102,7 @@ class Call:
             raise BadIndex(f"{self.operator.name}(): {error}") from None
 
     def _with_resized(self, out: Tensor) -> "Call":
-        _, shape, strides, *_ = self._result
+        _, shape, strides, *_ = self._prepared.result
         stand_in = out.new_empty(0).set_(out.untyped_storage(), out.storage_offset(), shape, strides)
         call = Call.ready(self.operator, self.args, stand_in)
         if out.numel():
@@ -87,9 +112,17 @@ class Call:
         call._reserved = call._reserved and (out, call._reserved[1])
         return call
 
-    def _require_stored(self) -> None:
-        for slot, tensor in enumerate((self.out, *self.tensors)):
-            if tensor is not None and not memory.is_stored(tensor) and self.program.touches(slot):
+    def _comes_near(self, out: Tensor) -> bool:
+        start, prepared = out.data_ptr(), self._prepared
+        for slot in range(prepared.in_place, len(self._addresses)):
+            if -prepared.extents[slot] <= self._addresses[slot] - start <= prepared.out_extent:
+                return True
+        return False
+
+    def _refuse_unstored(self) -> None:
+        for slot, tensor in enumerate(self.tensors, 1):
+            is_result = slot == 1 and self._prepared.in_place
+            if not memory.is_stored(tensor) and (is_result or self.program.touches(slot)):
                 memory.refuse_unstored(tensor)
 
     def _with_memory(self) -> "Call":
@@ -115,7 +148,7 @@ class Call:
         return self.operator.name in OPERATORS and not (promised or self.program.deterministic)
 
     def _new_result(self) -> Tensor:
-        layout, program = self._result, self.program
+        layout, program = self._prepared.result, self.program
         if program.measures:  # any tensor holds the result's slot until then
             return self.tensors[0]
         if self.out is not None:
@@ -123,28 +156,32 @@ class Call:
         return allocate(layout.shape, layout.strides, layout.dtype, program.device, program.deterministic)
 
     def _made_to_measure(self, size: int) -> Tensor:
-        _, (_, *row), strides, dtype, *_ = self._result
+        _, (_, *row), strides, dtype, *_ = self._prepared.result
         shape = (size // (strides[0] * dtype.itemsize), *row)
         return allocate(shape, strides, dtype, self.program.device, self.program.deterministic)
 
 
 def prepare(
     operator: Operator, args: Sequence[Any], out: Tensor | None, addresses: list[int], signature: Signature
-) -> tuple[Operand, Program]:
+) -> Prepared:
     """All that a new signature costs."""
     result, blueprint = planning.plan(operator, args, signature)
     starts = (out.data_ptr() if out is not None and out.shape == result.shape else 0, *addresses)
     assert signature.backend is not None
-    prepared = result, Program(blueprint, starts, signature.backend, signature.inputs[0][3], signature.deterministic)
+    program = Program(blueprint, starts, signature.backend, signature.inputs[0][3], signature.deterministic)
+    extents = [memory.extent(*layout[:3]) for layout in signature.inputs]
+    out_extent = memory.extent(*signature.out[:3]) if signature.out else 0
+    prepared = Prepared(result, program, signature.in_place, out_extent, extents)
     PLANS.put(signature, prepared, len(addresses) + 1 + signature.parts)
     return prepared
 
 
 def lower(operator: Operator, args: Sequence[Any], out: Tensor | None) -> Lowering:
     """The call's transfers, for those who look at a call without running it."""
+    tensors, _, key = _describe(operator, args, out)
     if out is not None:
-        memory.overlapping(operator, split_arguments(args)[0], out)
-    return planning.lower(operator, args, Signature._make(_describe(operator, args, out)[2]))
+        memory.overlapping(operator, tensors, out)
+    return planning.lower(operator, args, Signature._make(key))
 
 
 def is_capturing(device: torch.device) -> bool:

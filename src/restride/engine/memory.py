@@ -6,28 +6,26 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy
+import torch
 from torch import Tensor
 
-from restride.engine.arguments import split_arguments, with_tensors
+from restride.engine.arguments import tensors_in, with_tensors
 from restride.errors import Invalid
 from restride.ops import Operator
-from restride.ops.layouts import is_dense, may_overlap_itself
+from restride.ops.layouts import is_dense
 from restride.runtime import private
 
 MAX_OVERLAP_WORK = 1000  # candidates; slices of one tensor take a few, and what takes more counts as an overlap
 
 
-def extent(tensor: Tensor) -> int:
-    """Bytes from its first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    strides = tensor.stride()
-    return (sum(map(mul, tensor.shape, strides)) - sum(strides) + 1) * tensor.itemsize
+def extent(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+    """Bytes from a tensor's first element to the end of its last."""
+    return 0 if 0 in shape else (sum(map(mul, shape, strides)) - sum(strides) + 1) * dtype.itemsize
 
 
-def is_stored(tensor: Tensor) -> bool:
-    """A program may free or shrink a tensor's storage, and leave its shape."""
-    size = extent(tensor)
+def is_stored(tensor: Tensor, size: int | None = None) -> bool:
+    """A program may free or shrink a tensor's storage, and leave its shape. `size` is its extent, if that is known."""
+    size = _extent_of(tensor) if size is None else size
     return not size or int(tensor.storage_offset()) * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
 
 
@@ -42,9 +40,7 @@ def updates_in_place(operator: Operator, first: Tensor, out: Tensor) -> bool:
 
 def overlapping(operator: Operator, tensors: Sequence[Tensor], out: Tensor) -> list[Tensor]:
     """The inputs that must be read before `out` is written. An overlap that PyTorch refuses is invalid."""
-    if not out.is_contiguous() and may_overlap_itself(out.shape, out.stride()):
-        raise Invalid("the written tensor overlaps itself")
-    inputs = tensors[1:] if tensors and updates_in_place(operator, tensors[0], out) else tensors
+    inputs = tensors[1:] if updates_in_place(operator, tensors[0], out) else tensors
     found = [read for read in inputs if read is out or _may_share(read, out)]
     # PyTorch looks only at dense tensors, since others may interleave without touching.
     if operator.refuses_overlap and any(read is out or (_is_dense(read) and _is_dense(out)) for read in found):
@@ -55,7 +51,7 @@ def overlapping(operator: Operator, tensors: Sequence[Tensor], out: Tensor) -> l
 def with_copies(args: Sequence[Any], copied: Sequence[Tensor]) -> list[Any]:
     """The arguments, with copies in place of these tensors."""
     copies = {id(tensor): unexpanded(tensor.detach()).clone().expand(tensor.shape) for tensor in copied}
-    return with_tensors(args, (copies.get(id(tensor), tensor) for tensor in split_arguments(args)[0]))
+    return with_tensors(args, (copies.get(id(tensor), tensor) for tensor in tensors_in(args)))
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
@@ -67,7 +63,7 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def _may_share(one: Tensor, other: Tensor) -> bool:
     start, other_start = private.read_address(one), private.read_address(other)
     lower, distance = (one, other_start - start) if start < other_start else (other, start - other_start)
-    if distance >= extent(lower) or one.is_meta or not (start and other_start and one.numel() and other.numel()):
+    if distance >= _extent_of(lower) or one.is_meta or not (start and other_start and one.numel() and other.numel()):
         return False
     return numpy.may_share_memory(_outline(one), _outline(other), max_work=cast(Any, MAX_OVERLAP_WORK))
 
@@ -80,6 +76,10 @@ def _outline(tensor: Tensor) -> Any:
     shape, strides = zip(*axes, (tensor.itemsize, 1), strict=True)
     interface = {"version": 3, "data": (private.read_address(tensor), True), "typestr": "|u1"}
     return numpy.asarray(SimpleNamespace(__array_interface__={**interface, "shape": shape, "strides": strides}))
+
+
+def _extent_of(tensor: Tensor) -> int:
+    return extent(tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -17,9 +17,11 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """False if each axis steps past all that the faster ones reach, as in any slice or permutation."""
+    if 0 in shape:
+        return False
     reach = 0
-    for stride, length in sorted(zip(strides, shape, strict=True)):
-        if length > 1 and stride <= reach:
+    for stride, length in sorted((stride, n) for stride, n in zip(strides, shape, strict=True) if n > 1):
+        if stride <= reach:
             return True
         reach += stride * (length - 1)
     return False

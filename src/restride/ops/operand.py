@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from restride.errors import EmptyAxis, Invalid, Unsupported
 from restride.ir.dtypes import DType
 from restride.ir.transfer import RESULT, VECTOR_BYTES, Transfer, View, dense_strides
-from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last
+from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last, may_overlap_itself
 
 MAX_RANK = 64  # PyTorch's own limit for most operators
 
@@ -126,6 +126,7 @@ def result_of(
     require(prod(shape) * dtype.itemsize < 2**63, "the result is too large")
     if out is not None:
         require(out.dtype == dtype, "out has another dtype")
+        require(not may_overlap_itself(out.shape, out.strides), "the written tensor overlaps itself")
         if out.shape == shape:
             return out
     # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.
