@@ -34,9 +34,11 @@ def above_autograd(stock: Stock) -> Kernel:
         if is_finalizing() or (rules := overrides.rules_for(stock)) is None:
             return stock(keyset, *args, **kwargs)
         tensors = tensors_in(args)
-        inexact = not private.is_tracing() and operator.has_inexact_gradient(*args) and is_tracked(tensors)
+        is_traced = private.is_tracing()  # which the gate cannot see
+        inexact = not is_traced and operator.has_inexact_gradient(*args) and is_tracked(tensors)
         if not (inexact or operator.is_composite):
-            gate.passed_on()
+            if not is_traced:
+                gate.passed_on()
             return stock(keyset, *args, **kwargs)
         if not all(_is_ordinary(tensor, key) for tensor in tensors):
             reason = "a transform, a mode or an unusual tensor"

@@ -23,9 +23,9 @@ struct Place {
     const auto& layers = layers_by_key().at(key);
     auto layer = std::find_if(layers.begin(), layers.end(), [&](const Layer& one) { return &one == own; });
     if (layer != layers.end() && ++layer != layers.end()) return &*layer;
-    using enum c10::DispatchKey;
-    for (const auto alias :
-         {CompositeExplicitAutogradNonFunctional, CompositeExplicitAutograd, CompositeImplicitAutograd, Autograd}) {
+    using Key = c10::DispatchKey;
+    for (const auto alias : {Key::CompositeExplicitAutogradNonFunctional, Key::CompositeExplicitAutograd,
+                             Key::CompositeImplicitAutograd, Key::Autograd}) {
       const auto found = layers_by_key().find(alias);
       if (found != layers_by_key().end() && c10::isIncludedInAlias(key, alias)) return &found->second.front();
     }
