@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 import restride
@@ -202,6 +203,17 @@ def _served_result(function, args, schedule):
         got = function(*args)
     assert got is args[0] or (got.stride(), got.dtype) == (stock.stride(), stock.dtype)
     return got
+
+
+def needs_geometric():
+    """Its 2.8 calls `torch.jit.script` as it is imported, which torch 2.16 no longer has."""
+    try:
+        with mock.patch.multiple(torch, index_select=torch.index_select, select=torch.select):  # which it replaces
+            pytest.importorskip("torch_geometric")
+    except AttributeError as error:
+        if hasattr(torch.jit, "script"):
+            raise
+        pytest.skip(f"PyTorch Geometric cannot be imported with this torch: {error}")
 
 
 def python(*arguments, cwd=None, executable=sys.executable, **environment):

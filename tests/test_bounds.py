@@ -57,7 +57,7 @@ MESSAGES = {
     ],
     "take(): index 12 at position [1] is out of bounds for a size of 12": lambda x: x.T.take(tensor(-12, 12)),
     "index_put(): index 3 at position [0] is out of bounds for a size of 3": lambda x: x.__setitem__(
-        torch.tensor([3, 0]), 1.0
+        torch.tensor([3, 0]), x.new_ones(4)
     ),
     "repeat_interleave(): count -1 at position [1] is negative": lambda x: x.repeat_interleave(
         tensor(2, -1, 2), 0, output_size=3

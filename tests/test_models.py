@@ -4,7 +4,7 @@ import json
 from functools import partial
 
 import pytest
-import torch
+from harness import needs_geometric
 
 from restride.bench import host, models, report, steps, tables
 from restride.cli import main
@@ -13,17 +13,10 @@ from restride.engine.call import Call
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # the libraries' own
 
 
-@pytest.fixture
-def extra(monkeypatch):
-    for name in ("index_select", "select"):  # which importing torch_geometric replaces for good
-        monkeypatch.setattr(torch, name, getattr(torch, name))
-    for name in models.PACKAGES:
-        pytest.importorskip(name)
-
-
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", models.MODELS)
-def test_outputs_and_gradients_match(name, extra):
+def test_outputs_and_gradients_match(name):
+    needs_geometric() if name.startswith(("gcn", "sage", "gat")) else pytest.importorskip("transformers")
     result = steps.compare(name, models.MODELS[name], min_bytes=0, tiny=True)
     assert result.served >= 6 and result.problem is None, result
 

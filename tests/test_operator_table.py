@@ -63,7 +63,7 @@ ARRIVALS = {
     "x[i]": lambda x, i: x[i],
     "x[mask]": lambda x, i: x[x > 0],
     "gather_backward": lambda x, i: aten.gather_backward(x, x, 0, i.expand(4, 4), False),
-    "x[i] = v": lambda x, i: x.__setitem__(i, 1.0),
+    "x[i] = v": lambda x, i: x.__setitem__(i, x.new_ones(x.shape[1])),
     "tile": lambda x, i: x.tile(2),
     "x.repeat_interleave(counts)": lambda x, i: x.repeat_interleave(i + 1, 0),
     "x.repeat_interleave(number)": lambda x, i: x.repeat_interleave(2, 0),

@@ -1,12 +1,11 @@
 """`restride run`, and the examples."""
 
-import importlib.util
 import json
 import re
 from pathlib import Path
 
 import pytest
-from harness import python
+from harness import needs_geometric, python
 
 from restride.cli import main
 
@@ -104,6 +103,5 @@ def test_the_experts_example():
 
 
 def test_the_message_passing_example():
-    if importlib.util.find_spec("torch_geometric") is None:
-        pytest.skip("needs the models extra")
+    needs_geometric()
     assert re.findall(r"(\d) gradients match", example("message_passing.py")) == ["4", "3", "2"]

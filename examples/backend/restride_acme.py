@@ -24,7 +24,7 @@ def select_rows(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     while row < rows:
         chosen = tl.load(ids + row).to(tl.int64)
-        inside = (column < width) & (chosen >= 0) & (chosen < bound)
+        inside = column < tl.where((chosen >= 0) & (chosen < bound), width, 0)
         tl.store(target + row * width + column, tl.load(source + chosen * width + column, mask=inside), mask=inside)
         row += tl.num_programs(0)
 
