@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import re
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -56,6 +57,7 @@ def build(launch, backend, whole, seen={}):  # noqa: B006
 
 
 def main(options):
+    warnings.filterwarnings("error", category=UserWarning, module="triton")
     target, base = TARGETS[options.target], shipped(options.profile)
     base = base.with_warp_size(target.warp_size) if target.backend == "hip" else base
     base = nvidia.on_card(base, CARDS[options.target]) if options.profile == "nvidia" else base

@@ -42,3 +42,13 @@ def test_a_checkpoint_is_put_together_at_exit(compiler, last, tmp_path):
     moments = ("program", "finalizer", "handler", "destructor")
     assert done.stdout.splitlines() == [f"{when} [20, 14, 20, 20, 14, 14]" for when in moments], done.stderr
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
+def test_no_kernel_is_unloaded_after_tritons_modules_are_gone():
+    script = """
+import os
+from restride.runtime import code_cache, compiler
+kernel = type("Kernel", (), {"__del__": lambda self, end=os._exit: end(3)})
+compiler.COMPILED[()], code_cache._loaded[""] = kernel(), kernel()
+"""
+    assert python("-c", script).returncode == 0

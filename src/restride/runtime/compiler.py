@@ -29,7 +29,8 @@ class Compiled(NamedTuple):
     loaded: private.Loaded | None = None
 
 
-COMPILED: dict[tuple[object, ...], Compiled] = {}
+# At exit, a kernel's destructor may come too late to find Triton's modules.
+COMPILED: dict[tuple[object, ...], Compiled] = private.immortal({})
 _failed: dict[tuple[object, ...], Retries] = {}
 _environment_lock = Lock()
 
@@ -98,7 +99,7 @@ def pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
 def warmed_up(bound: BoundKernel, aligned: tuple[bool, ...], asserts: bool) -> tuple[Any, dict[str, Any], Any]:
     """The function, the options of its launches, and what Triton has compiled of it for the current device."""
     function = _function(bound)
-    options = {"num_warps": bound.warps, **private.assert_options(function, asserts)}
+    options = {"num_warps": bound.warps, **private.compile_options(function, asserts)}
     spare = torch.empty(VECTOR_BYTES, dtype=torch.uint8, device="cpu")
     # These are no tensors, so Triton cannot specialise on their size, as it does for some vendors.
     stand_ins = [pointer(spare, not known, dtype) for dtype, known in zip(bound.types, aligned, strict=True)]

@@ -27,6 +27,7 @@ except ImportError:
 __all__ = ["TorchDispatchMode"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Value = TypeVar("Value")
 
 # `data_ptr` makes a copy-on-write tensor copy itself, which a reader does not need.
 read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
@@ -81,13 +82,18 @@ def register(overload: str, key: str, kernel: Callable[..., Tensor]) -> Callable
     return unregister
 
 
+def immortal(value: Value) -> Value:
+    """Never collected, not even when Python empties the modules at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
 def lasting(library: torch.library.Library) -> torch.library.Library:
     """torch takes a library's kernels out in an exit handler, or when it is collected. Neither happens to this one."""
     for reference in weakref.getweakrefs(library):
         if isinstance(finalizer := reference.__callback__, weakref.finalize):
             finalizer.detach()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-    return library
+    return immortal(library)
 
 
 class KeepingTensors(torch.overrides.TorchFunctionMode):
@@ -97,9 +103,7 @@ class KeepingTensors(torch.overrides.TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(result))
-        return result
+        return immortal(func(*args, **(kwargs or {})))
 
 
 def top_kernel(overload: str, key: str) -> str:
@@ -154,14 +158,16 @@ def holds(condition: bool) -> bool:
     return True
 
 
-def assert_options(function: Any, asserts: bool) -> dict[str, bool]:
+def compile_options(function: Any, asserts: bool) -> dict[str, bool]:
     """Asserts need `debug`, which would also check every integer operation for overflow."""
     import triton
 
-    if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 2):
-        return {"debug": True, "sanitize_overflow": False} if asserts else {}
-    function.debug = asserts  # older ones ignore the first option, and refuse the second
-    return {}
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    if version < (3, 2):
+        function.debug = asserts  # these ignore the first option, and refuse the second
+        return {}
+    fusion = {"enable_fp_fusion": True} if version >= (3, 9) else {}  # the default until then; unasked, it warns
+    return {"debug": True, "sanitize_overflow": False, **fusion} if asserts else fusion
 
 
 def relauncher(compiled: Any, current_stream: Callable[[int], int], device: int) -> Callable[..., None] | None:
