@@ -62,7 +62,7 @@ def test_a_kernel_that_does_not_compile_fails_and_a_missing_ability_does_not(mon
 def test_asserts_that_do_nothing_are_found_out(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(
         "from restride.runtime import private\n"
-        "private.assert_options = lambda *_: {}\n"
+        "private.compile_options = lambda *_: {}\n"
         "private.interpreter = lambda _, original=private.interpreter: original(False)\n"
     )
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", "") + os.pathsep + str(tmp_path))

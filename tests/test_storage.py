@@ -54,6 +54,11 @@ def test_a_tensor_that_only_lends_its_shape_may_be_freed():
         torch.testing.assert_close(torch.ops.aten.reflection_pad1d_backward(grad, freed(source), (1, 2)), want)
 
 
+def test_and_so_may_one_that_no_id_reads():
+    with served():
+        assert restride.index_select(freed(rand(4, 3)), 0, ids(4, 0)).shape == (0, 3)
+
+
 def loud(*shape):
     """A mask that stores True as an even number or as 255, and the same as it should be."""
     stored = torch.tensor([0, 255, 128, 128, 2], dtype=torch.uint8, device=DEVICE)[ids(5, *shape)]

@@ -75,7 +75,7 @@ class Call:
         if out.shape != call._prepared.result.shape:
             return call._with_resized(out)
         if not (call._prepared.in_place or memory.is_stored(out)):
-            memory.refuse_unstored(out)
+            call._refuse_unstored()
         return call._with_memory()
 
     @property
@@ -120,9 +120,10 @@ class Call:
         return False
 
     def _refuse_unstored(self) -> None:
-        for slot, tensor in enumerate(self.tensors, 1):
-            is_result = slot == 1 and self._prepared.in_place
-            if not memory.is_stored(tensor) and (is_result or self.program.touches(slot)):
+        is_replaced = self.operator.name in self.program.backend.operators
+        written = self.out if self.out is not None and self.out.shape == self._prepared.result.shape else None
+        for slot, tensor in enumerate((written, *self.tensors)):
+            if tensor is not None and not memory.is_stored(tensor) and (is_replaced or self.program.touches(slot)):
                 memory.refuse_unstored(tensor)
 
     def _with_memory(self) -> "Call":

@@ -54,9 +54,8 @@ class Program:
             self.steps.append((compiler.compiled(bound, aligned, backend, device), bound))
 
     def touches(self, slot: int) -> bool:
-        """Of some tensors only the layout counts. What a back end's own operator reads is not known."""
-        places = [place for _, bound in self.steps for place in (*bound.pointers, *bound.pieces)]
-        return not places or any(own == slot for own, _ in places)
+        """Of some tensors only the layout counts."""
+        return any(own == slot for _, bound in self.steps for own, _ in (*bound.pointers, *bound.pieces))
 
     def new_scratch(self) -> Tensor | None:
         size = self.scratch_bytes
