@@ -47,8 +47,8 @@ def test_a_checkpoint_is_put_together_at_exit(compiler, last, tmp_path):
 def test_no_kernel_is_unloaded_after_tritons_modules_are_gone():
     script = """
 import os
-from restride.runtime import code_cache, compiler
+from restride.runtime import code_cache, compiler, gate
 kernel = type("Kernel", (), {"__del__": lambda self, end=os._exit: end(3)})
-compiler.COMPILED[()], code_cache._loaded[""] = kernel(), kernel()
+compiler.COMPILED[()], code_cache._loaded[""], gate._owners[0] = kernel(), kernel(), kernel()
 """
     assert python("-c", script).returncode == 0

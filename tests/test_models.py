@@ -48,7 +48,7 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
-def test_both_commands_save_their_results(tmp_path, monkeypatch, extra):
+def test_both_commands_save_their_results(tmp_path, monkeypatch):
     monkeypatch.setitem(models.MODELS, "dlrm", lambda tiny: models.dlrm(True))
     monkeypatch.setattr(steps, "SECONDS", 0)
     monkeypatch.setattr(host, "new_shapes", partial(host.new_shapes, count=20))

@@ -16,7 +16,7 @@ from functools import cache
 from typing import NamedTuple
 
 from restride.backends.profile import Backend, Driver
-from restride.runtime import building
+from restride.runtime import building, private
 from restride.runtime.launcher import Program
 
 Place = tuple[str, str]  # an overload and a dispatch key
@@ -36,7 +36,7 @@ _numbers: dict[tuple[str, bool, str], int] = {}
 _fresh_numbers = itertools.count(UNCOUNTED + 1)
 _library: ctypes.PyDLL | None = None
 _places: list[Place | None] = []  # in the order that their gates were put up; None where a newer one lies above
-_owners: dict[int, object] = {}  # of every kernel that the gate may launch
+_owners: dict[int, object] = private.immortal({})  # of every kernel that the gate may launch
 
 
 def open_once() -> bool:
