@@ -47,14 +47,16 @@ def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:
     return tensors, repr(rest)
 
 
-def tensors_in(args: Iterable[Any]) -> list[Tensor]:
-    """In slot order."""
-    tensors = []
+def tensors_in(args: Sequence[Any]) -> Sequence[Tensor]:
+    """The tensors of `split_arguments`, without the cost of its text."""
+    if type(args[0]) is list:
+        return args[0]
+    tensors: list[Tensor] = []
     for arg in args:
-        if type(arg) is list:
-            tensors += tensors_in(arg)
-        elif isinstance(arg, Tensor):
+        if isinstance(arg, Tensor):
             tensors.append(arg)
+        elif type(arg) is list:
+            tensors += (item for item in arg if isinstance(item, Tensor))
     return tensors
 
 

@@ -133,7 +133,9 @@ class Call:
             self._reserved = result, self.program.new_scratch()
             return self
         except RuntimeError:  # not every device's allocator raises an OutOfMemoryError
-            for parts in PARTS if self.operator.name in OPERATORS else ():
+            if self.operator.name not in OPERATORS:  # gather_reduce has no lean plan, and PyTorch would need more
+                raise
+            for parts in PARTS:
                 call = Call(self.operator, self.args, self.out, parts)
                 with contextlib.suppress(RuntimeError):
                     call._reserved = result, call.program.new_scratch()
@@ -146,7 +148,7 @@ class Call:
         """Whether its kernel keeps the guarantees: the bits that must repeat, and 16-bit sums that round once."""
         transfers = lower(self.operator, self.args, self.out).transfers
         promised = any(t.update and (t.update.repeatable or (t.rounds and t.target.dtype.size < 4)) for t in transfers)
-        return self.operator.name in OPERATORS and not (promised or self.program.deterministic)
+        return not (promised or self.program.deterministic)
 
     def _new_result(self) -> Tensor:
         layout, program = self._prepared.result, self.program
