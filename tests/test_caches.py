@@ -89,13 +89,14 @@ def test_triton_is_lent_a_cache_if_it_cannot_write_its_own(tmp_path):
     script = """
 import argparse, os, compile_ahead
 from restride.runtime import compiler
-before, build = os.environ["TRITON_CACHE_DIR"], compiler.warmed_up
+import torch._dynamo  # which on torch 2.11 sets a variable of its own
+before, build = dict(os.environ), compiler.warmed_up
 compiler.warmed_up = lambda *args: compiler.with_any_cache(lambda: build(*args))
 compile_ahead.FULL_SIZE = compile_ahead.FUSED = {}
 compile_ahead.CATALOGUE = {"rows": compile_ahead.CATALOGUE["rows"]}
 options = argparse.Namespace(profile="nvidia", target="sm_90", variant="narrow", everything=True, quick=False, only=())
 compile_ahead.main(options)
-assert os.environ["TRITON_CACHE_DIR"] == before
+assert os.environ == before
 """
     done = python("-c", script, TRITON_CACHE_DIR=closed, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0 and "ld.global" in done.stdout, done.stderr

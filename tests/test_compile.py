@@ -67,7 +67,8 @@ def test_every_schedule_compiles_with_broadcast_operands(compiled):
     ("profile", "target"),
     [
         ("nvidia", "sm_75"),
-        *(pytest.param("nvidia", target, marks=pytest.mark.slow) for target in ("sm_80", "sm_86", "sm_89", "sm_120")),
+        ("nvidia", "sm_80"),
+        *(pytest.param("nvidia", target, marks=pytest.mark.slow) for target in ("sm_86", "sm_89", "sm_120")),
         ("amd", "gfx942"),
         ("amd", "gfx1100"),
     ],

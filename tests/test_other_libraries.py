@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from harness import DEVICE, ids, python, rand
+from harness import DEVICE, assert_same, ids, python, rand, served
 
 import restride
 from restride.backends import detect
@@ -76,6 +76,32 @@ def test_every_order_without_a_gate(tmp_path):
     script = "import test_other_libraries; test_other_libraries.without_a_gate()"
     done = python("-c", script, CXX="no-such-compiler", RESTRIDE_CACHE_DIR=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_kernel_beneath_ours_may_be_removed():
+    beneath = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        beneath.impl("index_select", lambda x, dim, index: x * 0, detect.current().dispatch_key, allow_override=True)
+    source, index = rand(3), torch.arange(3, device=DEVICE)
+    with restride.use(min_bytes=2**40):
+        assert not (source.index_select(0, index) + source.index_select(0, index)).any()  # by Python, then the gate
+        beneath._destroy()
+        assert_same(source.index_select(0, index), source)
+
+
+def test_a_kernel_that_is_put_over_or_taken_from_beneath_an_idle_entry_counts():
+    source, index, other = rand(3), ids(3, 3), torch.library.Library("aten", "IMPL")
+    want = source[index]
+    restride.enable(), restride.disable()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        other.impl("index_select", lambda x, dim, index: x * 0, detect.current().dispatch_key, allow_override=True)
+    with restride.use(min_bytes=0), served():
+        assert_same(source.index_select(0, index), want)
+    assert not source.index_select(0, index).any()
+    other._destroy()
+    assert_same(source.index_select(0, index), want)
 
 
 def torchs_own():

@@ -7,7 +7,7 @@ import torch
 from harness import DEVICE, assert_same, ids, logged, outcome, rand, served
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_gate import asked, driver  # noqa: F401
+from test_gate import driver  # noqa: F401
 
 import restride
 from restride.dispatch.invoke import twin

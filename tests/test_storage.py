@@ -4,7 +4,7 @@ import pytest
 import torch
 from catalogue import CATALOGUE, LINES, SORTED
 from harness import DEVICE, DTYPES, assert_same, ids, profile, rand, served
-from test_gate import asked, driver  # noqa: F401
+from test_gate import driver  # noqa: F401
 
 import restride
 from restride.engine.arguments import tensors_in
