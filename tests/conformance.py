@@ -10,8 +10,11 @@ import traceback
 import warnings
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).with_name("support")))
 
 if not torch.cuda.is_available():
     import conftest  # noqa: F401, which sets up the interpreter

@@ -20,7 +20,7 @@ if INTERPRETED := os.environ.get("TRITON_INTERPRET") == "1":
 
     quick_interpreter.install()
 
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share it, and so build the gate once
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share it, and so build the fast path once
     _cache = tempfile.TemporaryDirectory(prefix="restride-tests-")
     os.environ["RESTRIDE_CACHE_DIR"] = os.environ["RESTRIDE_TUNING_DIR"] = _cache.name
 os.environ.pop("RESTRIDE_BACKEND", None)
@@ -82,13 +82,13 @@ def forced_profile(request):
     if (name := getattr(request, "param", None)) is None:
         yield
         return
-    from restride import planner
+    from restride import schedules
     from restride.backends import detect
     from restride.errors import Unsupported
 
-    def within_limits(launch, backend, original=planner._within_limits):
+    def within_limits(step, backend, original=schedules._within_limits):
         try:
-            return original(launch, backend)
+            return original(step, backend)
         except Unsupported as refusal:
             if "no float64" in str(refusal):
                 pytest.skip(str(refusal))
@@ -96,7 +96,7 @@ def forced_profile(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RESTRIDE_BACKEND", name)
-        patch.setattr(planner, "_within_limits", within_limits)
+        patch.setattr(schedules, "_within_limits", within_limits)
         detect.forget()
         assert detect.for_device(detect.current_device()).name == name
         yield
@@ -126,8 +126,7 @@ def much_memory():
 def isolated(monkeypatch):
     """Seed each test, spoil every new buffer so that an unwritten element shows, and leave nothing switched on."""
     import restride
-    from restride.dispatch import registration
-    from restride.engine import call
+    from restride.integrations import registration
     from restride.runtime import launcher
 
     allocate = launcher.allocate
@@ -138,7 +137,6 @@ def isolated(monkeypatch):
         return tensor
 
     monkeypatch.setattr(launcher, "allocate", poisoned)
-    monkeypatch.setattr(call, "allocate", poisoned)
     torch.manual_seed(0)
     yield
     restride.disable()

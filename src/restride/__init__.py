@@ -3,7 +3,7 @@
 The names below are the public interface; the subpackages are not.
 """
 
-from restride.dispatch.direct import (
+from restride.api.direct import (
     cat,
     channel_shuffle,
     clone,
@@ -43,10 +43,10 @@ from restride.dispatch.direct import (
     take,
     vstack,
 )
-from restride.dispatch.explain import explain
-from restride.dispatch.switch import disable, enable, use
-from restride.fused.interface import Segments, gather_reduce
-from restride.watch.record import record
+from restride.api.dropin import disable, enable, use
+from restride.api.explain import explain
+from restride.api.gather_reduce import Segments, gather_reduce
+from restride.diagnostics.record import record
 
 __version__ = "0.1.0"
 

@@ -1,24 +1,36 @@
 """The ways in which a call can fail to run."""
 
+from typing import Any
 
-class Invalid(Exception):
+
+class Refused(Exception):
+    """restride does not serve the call, and has written nothing."""
+
+
+class Declined(Refused):
+    """For its size or its layout, PyTorch's kernel is as good."""
+
+    arguments: tuple[Any, ...] | None = None  # for PyTorch to take instead, if work has gone into them
+
+
+class Invalid(Refused):
     """The call breaks one of PyTorch's rules. It goes to PyTorch, which raises its own error."""
 
 
-class Unsupported(NotImplementedError):
+class Unsupported(Refused, NotImplementedError):
     """PyTorch may accept the call, but no kernel here serves it."""
+
+
+class CompileFailed(Unsupported):
+    """Triton could not build or load one of the call's kernels."""
+
+
+class ShortOfMemory(Refused):
+    """No schedule's scratch fits. The call goes to PyTorch, whose kernel keeps the guarantees for it."""
 
 
 class BadIndex(IndexError, RuntimeError):
     """An index, a count or a mask leads out of range. PyTorch raises either base class, depending on the operator."""
-
-
-class CompileFailed(Unsupported):
-    """Triton could not build or load one of the call's kernels. Nothing has been written."""
-
-
-class ShortOfMemory(Exception):
-    """No schedule's scratch fits. The call goes to PyTorch, whose kernel keeps the guarantees for it."""
 
 
 class EmptyAxis(BadIndex):

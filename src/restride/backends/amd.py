@@ -3,7 +3,17 @@
 import torch
 
 from restride.backends.nvidia import has_cuda_device
-from restride.backends.profile import ATOMIC_TYPES, KIB, Backend, Tile, on_chip, triton_stream
+from restride.backends.profile import (
+    ATOMIC_TYPES,
+    KIB,
+    Backend,
+    Hardware,
+    Tile,
+    Tiles,
+    Toolchain,
+    on_chip,
+    triton_stream,
+)
 
 PROFILE = Backend(
     name="amd",
@@ -13,12 +23,12 @@ PROFILE = Backend(
     max_warps=32,  # 1,024 threads
     max_programs=2**22 - 1,  # a launch counts its threads in 32 bits
     max_tile=2**20,
-    sector_bytes=64,
     atomic_types=ATOMIC_TYPES,
     float64=True,
     gather_bytes=32 * KIB,  # half of a workgroup's 64, since changes of layout need room too
     pointer_tables=True,
     device_asserts=True,
-    chained_loops=True,
-    radix=Tile(warps=4, depth=32),
+    hardware=Hardware(sector_bytes=64),
+    toolchain=Toolchain(chained_loops=True),
+    tiles=Tiles(radix=Tile(warps=4, depth=32)),
 ).with_warp_size(64)

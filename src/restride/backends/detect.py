@@ -107,6 +107,12 @@ def module_of(device: torch.device) -> Any:
     return torch.get_device_module(device)
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the current stream is being captured in a graph."""
+    check = device.type != "meta" and getattr(module_of(device), "is_current_stream_capturing", None)
+    return bool(check and check())
+
+
 @cache
 def _tuned(choice: Choice, device: torch.device) -> Backend | None:
     backend = untuned(choice, device)
@@ -138,20 +144,18 @@ def _on(host: Backend, guest: Backend | None) -> Backend:
     """A forced profile plans as it would at home, and launches on the device that is there."""
     if guest is None:
         return host
-    return replace(
-        guest,
+    return guest.updated(
         device_type=host.device_type,
         dispatch_key=host.dispatch_key,
         guard=host.guard,
         stream=guest.stream and host.stream,
-        driver=guest.driver and host.driver,
+        driver=guest.toolchain.driver and host.toolchain.driver,
         max_warps=guest.max_warps if host.name == generic.PROFILE.name else min(guest.max_warps, host.max_warps),
     )
 
 
 def _interpreted(backend: Backend) -> Backend:
-    return replace(
-        backend,
+    return backend.updated(
         device_type="cpu",
         dispatch_key="CPU",
         stream=None,
@@ -159,6 +163,6 @@ def _interpreted(backend: Backend) -> Backend:
         min_bytes=0,
         min_bytes_per_input=0,
         # Each program takes milliseconds here, and these two decide how many some schedules have.
-        max_owner_entries=min(backend.max_owner_entries, 256),
-        samples=min(backend.samples, 128),
+        max_index_scan_entries=min(backend.thresholds.max_index_scan_entries, 256),
+        samples=min(backend.tiles.samples, 128),
     )

@@ -1,16 +1,16 @@
-"""What a back end's own schedule is shown, and what it answers. Unlike `Transfer`, these are public and stay so."""
+"""What a back end's own schedule is shown, and what it answers. Unlike the nodes, these are public and stay so."""
 
 from typing import Any, Literal, NamedTuple
 
 
 class Array(NamedTuple):
     dtype: str  # torch's name; a copy or a lookup moves integers, whatever the tensors hold
-    strides: tuple[int, ...]  # in elements, one for each axis of the walk
+    strides: tuple[int, ...]  # in elements, one for each axis of the work
     alignment: int  # bytes that divide its address, up to 16
 
 
 class Work(NamedTuple):
-    """A walk over `shape`. At each point, an element of the source goes to the target.
+    """At each point of `shape`, an element of the source goes to the target.
 
     In a "lookup", the ids give the source's coordinate on `axis`. In a "sum" they give the target's, and the element
     is added to what is there, in any order.

@@ -5,7 +5,7 @@ import shutil
 import torch
 
 from restride.backends.nvidia import has_cuda_device, is_imitation
-from restride.backends.profile import ATOMIC_TYPES, Backend, Tile, on_chip
+from restride.backends.profile import ATOMIC_TYPES, Backend, Preferences, Tile, on_chip
 
 
 def is_own_torch() -> bool:
@@ -20,6 +20,5 @@ PROFILE = Backend(
     max_programs=65_536,
     atomic_types=ATOMIC_TYPES,
     float64=True,
-    row_block=4096,
-    lookup_tiles=Tile(warps=8, depth=8),
+    preferences=Preferences(row_block=4096, gather_tiles=Tile(warps=8, depth=8)),
 ).with_warp_size(64)

@@ -5,7 +5,7 @@ import importlib.util
 
 import torch
 
-from restride.backends.profile import Backend, RowTiles, on_chip
+from restride.backends.profile import Backend, Preferences, RowTiles, on_chip
 
 
 def is_present() -> bool:
@@ -31,5 +31,5 @@ PROFILE = Backend(
     max_programs=2**31 - 1,
     max_tile=32_768,
     atomic_types=frozenset({"float32", "int32", "int64"}),
-    atomic_tiles=RowTiles(rows=4, doubled_from=4096, columns=4096, warps=4),
+    preferences=Preferences(atomic_tiles=RowTiles(rows=4, doubled_from=4096, columns=4096, warps=4)),
 )

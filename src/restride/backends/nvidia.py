@@ -1,15 +1,27 @@
 """NVIDIA GPUs. The profile's default tile rules were measured on an H100."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from restride.backends.profile import ATOMIC_TYPES, KIB, MIB, Backend, Driver, Tile, device_name, triton_stream
+from restride.backends.profile import (
+    ATOMIC_TYPES,
+    KIB,
+    MIB,
+    Backend,
+    Driver,
+    Hardware,
+    Tile,
+    Tiles,
+    Toolchain,
+    device_name,
+    triton_stream,
+)
 from restride.ir.arithmetic import power_below
 
 BRANDS = re.compile("nvidia|tesla|quadro|geforce|titan|grid", re.IGNORECASE)
+DRIVER = Driver(("libcuda.so.1", "cuLaunchKernel"), ("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"))
 
 
 def has_cuda_device() -> bool:
@@ -39,11 +51,10 @@ def on_card(backend: Backend, card: Any) -> Backend:
     shared_bytes = getattr(card, "shared_memory_per_block_optin", 64 * KIB)
     # Where a multiprocessor holds 1,536 threads, programs of 1,024 would leave a third of it idle.
     halves = getattr(card, "max_threads_per_multi_processor", 0) % (backend.gathers.warps * backend.warp_size) > 0
-    return replace(
-        backend.with_processors(card.multi_processor_count),
+    return backend.with_processors(card.multi_processor_count).updated(
         cache_bytes=card.L2_cache_size // partitions,
         cache_partitions=partitions,
-        vector_atomic_types=backend.vector_atomic_types if card.major >= 9 else frozenset(),
+        vector_atomic_types=backend.hardware.vector_atomic_types if card.major >= 9 else frozenset(),
         gather_bytes=min(backend.gather_bytes, power_below(shared_bytes // 2)),  # changes of layout need room too
         gathers=backend.gathers._replace(warps=backend.gathers.warps // 2) if halves else backend.gathers,
     )
@@ -54,19 +65,17 @@ PROFILE = Backend(
     is_present=lambda: torch.version.cuda is not None and has_cuda_device(),
     fit=fit,
     stream=triton_stream,
-    driver=Driver(("libcuda.so.1", "cuLaunchKernel"), ("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream")),
     max_warps=32,
     max_programs=2**31 - 1,
     max_tile=2**20,
     cache_bytes=25 * MIB,
-    cache_partitions=2,
     atomic_types=ATOMIC_TYPES,
-    vector_atomic_types=frozenset({"float32"}),
     float64=True,
     gather_bytes=64 * KIB,
     pointer_tables=True,
     device_asserts=True,
-    chained_loops=True,
     gathers=Tile(warps=32, depth=4),  # a large tile finds more of a long axis in its own L1
-    radix=Tile(warps=4, depth=32),
+    hardware=Hardware(cache_partitions=2, vector_atomic_types=frozenset({"float32"})),
+    toolchain=Toolchain(DRIVER, chained_loops=True),
+    tiles=Tiles(radix=Tile(warps=4, depth=32)),
 )

@@ -1,6 +1,7 @@
 """The file that `restride tune` saves for a device, and that its user may edit."""
 
-import codecs
+import configparser
+import json
 import os
 import re
 import warnings
@@ -87,18 +88,18 @@ def load(backend: Backend, device: str) -> Rules:
 
 
 def _entries(path: Path) -> Iterator[tuple[str, str, str]]:
-    """Each line's place, name and value."""
+    """Each line's place, name and value. The parser keeps no line numbers, so each line is made a section."""
+    parser = configparser.RawConfigParser(delimiters="=", inline_comment_prefixes="#", strict=False)
     try:
-        content = path.read_bytes()
+        lines = path.read_text(json.detect_encoding(path.read_bytes()), "replace").split("\n")
+        parser.read_string("".join(f"[{n}]\n{re.sub('[#;]', ' #', line)}\n" for n, line in enumerate(lines, 1)))
     except OSError as error:
         raise BadSetting(f"cannot read {path}: {error.strerror}") from None
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    for number, line in enumerate(re.split("\r\n|\r|\n", content.decode(encoding, errors="replace")), 1):
-        name, equals, value = re.split("[#;]", line)[0].strip().partition("=")
-        if name and not equals:
-            raise BadSetting(f"{path}, line {number}: expected `name = value`, not {name[:60]!r}")
-        if equals:
-            yield f"{path}, line {number}", name.strip().lower(), value.strip().strip("\"'")
+    except configparser.ParsingError as error:
+        number = error.errors[0][0] // 2
+        raise BadSetting(f"{path}, line {number}: expected `name = value`, not {lines[number - 1][:60]!r}") from None
+    for line in parser.sections():
+        yield from ((f"{path}, line {line}", name, value.strip("\"'")) for name, value in parser.items(line))
 
 
 def _rule(backend: Backend, name: str, place: str, value: str) -> Tile | int:

@@ -19,8 +19,7 @@ import restride
 from restride.bench.inputs import BF16, device, ids, rand
 from restride.bench.measure import wall_us
 from restride.bench.report import ShapesResult
-from restride.engine import call, planning
-from restride.runtime import compiler, gate
+from restride.runtime import call, fast_path, loader, signature
 
 SHAPES, TOKENS, HIDDEN = 1000, 8192, 256
 SPARE_BYTES = 256 << 20  # held by the allocator beforehand, or growing results would time it
@@ -65,29 +64,29 @@ SEQUENCES = GROWING | RANDOM
 def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
     """Each size is called twice. Those that need a new kernel are counted, and not timed."""
     sizes = range(1, count + 1) if name in GROWING else random.Random(0).sample(range(1, TOKENS + 1), count)
-    for remembered in (call.PLANS, planning.RECIPES, compiler.COMPILED):
+    for remembered in (call.LAUNCHERS, signature.ANSWERS, loader.LOADED):
         remembered.clear()
-    gate.forget()
-    prepare, plannings, times = call.prepare, [], []
+    fast_path.forget()
+    job_for, plannings, times = signature.job_for, [], []
 
     def timed(*args: Any) -> Any:
         start = time.perf_counter()
-        prepared = prepare(*args)
+        job = job_for(*args)
         plannings.append((time.perf_counter() - start) * 1e6)
-        return prepared
+        return job
 
     torch.empty(SPARE_BYTES, dtype=torch.uint8, device=device())
-    with restride.use(min_bytes=0), mock.patch.object(call, "prepare", timed):
+    with restride.use(min_bytes=0), mock.patch.object(signature, "job_for", timed):
         for size in sizes:
             function, *args = SEQUENCES[name](size)
-            kernels = len(compiler.COMPILED)
+            kernels = len(loader.LOADED)
             plannings.clear()
             first, second = (_host_us(function, args) for _ in range(2))
-            if len(compiler.COMPILED) == kernels:
+            if len(loader.LOADED) == kernels:
                 times.append((sum(plannings), first, second))
     planned, firsts, seconds = zip(*times, strict=True)
     figures = (statistics.median(planned), statistics.mean(planned), *map(statistics.median, (firsts, seconds)))
-    return ShapesResult(name, count, len(compiler.COMPILED), *(round(us, 1) for us in figures))
+    return ShapesResult(name, count, len(loader.LOADED), *(round(us, 1) for us in figures))
 
 
 def first_calls() -> dict[str, dict[str, float]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import logging
 import math
 import re
 import statistics
@@ -18,9 +17,9 @@ import restride
 from restride.bench import inputs
 from restride.bench.case import Case, stored
 from restride.bench.report import Result, Timing
-from restride.dispatch import registration, routing
-from restride.log import logger
-from restride.runtime import gate
+from restride.diagnostics.record import Record
+from restride.integrations import registration
+from restride.runtime import settings
 
 GENERAL_PEERS = ("eager", "compile", "flaggems")
 PEERS = (*GENERAL_PEERS, "sparse")  # the vendor's sparse product, such as cuSPARSE
@@ -38,7 +37,7 @@ def switched_on(**options: Any) -> Iterator[None]:
     """`use`, which leaves nothing in front of the peers. See Note [Entries stay]."""
     with restride.use(**options):
         yield
-    if routing.active is None:
+    if settings.active is None:
         registration.withdraw()
 
 
@@ -60,30 +59,8 @@ def implementation(name: str, case: Case, min_bytes: int | None = None) -> Itera
             yield case.call
 
 
-@contextlib.contextmanager
-def logged() -> Iterator[list[str]]:
-    """The line that restride logs for each call in the block, such as 'gather: staged'."""
-    lines: list[str] = []
-
-    class Listener(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.levelno == logging.DEBUG:
-                lines.append(record.getMessage())
-
-    listener, level = Listener(), logger.level
-    logger.addHandler(listener)
-    logger.setLevel(logging.DEBUG)
-    gate.forget()
-    try:
-        yield lines
-    finally:
-        logger.removeHandler(listener)
-        logger.setLevel(level)
-
-
-def served_schedules(lines: list[str]) -> list[str]:
-    """The schedules of the logged calls that were not handed back."""
-    return [line.partition(": ")[2] for line in lines if ": pytorch" not in line]
+def served_schedules(calls: Record) -> list[str]:
+    return [schedule for tally in calls.values() for schedule in tally.schedules]
 
 
 def device_us(call: Callable[[], Any], runs: int = 9) -> float:
@@ -158,7 +135,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
             with determinism(case.deterministic, fills=False), implementation(contender, case, min_bytes) as call:
                 args = _fresh(case)
                 _poison(written)
-                with logged() as lines:
+                with restride.record() as calls:
                     got, extra_bytes = _with_extra_memory(call, args, 0 if case.in_place else written)
                 timed = partial(call, *case.args)
                 microseconds = min(wall_us(timed) for _ in range(3)) if by_wall_clock else device_us(timed)
@@ -168,7 +145,7 @@ def compare(name: str, build: Callable[[], Case], peers: list[str], bandwidth: f
         distance = error(case, got, want)
         timing = result.timings[contender] = Timing(round(microseconds, 1), float(f"{distance:.1e}"))
         if contender == "restride":
-            schedules = served_schedules(lines)
+            schedules = served_schedules(calls)
             result.schedule, result.extra_bytes = ", ".join(schedules) or "pytorch", extra_bytes
             timing.problem = f"wrong: error {distance:.1e}" if schedules and not is_right(case, distance) else None
     if by_wall_clock:
@@ -218,12 +195,12 @@ def _with_extra_memory(call: Callable[..., Tensor], args: list[Any], written: in
 @contextlib.contextmanager
 def determinism(deterministic: bool, fills: bool) -> Iterator[None]:
     """Deterministic mode or not. It `fills` new memory by default, which would count against one operator's peers."""
-    settings: Any = importlib.import_module("torch.utils.deterministic")
-    before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    options: Any = importlib.import_module("torch.utils.deterministic")
+    before = torch.are_deterministic_algorithms_enabled(), options.fill_uninitialized_memory
     torch.use_deterministic_algorithms(deterministic)
-    settings.fill_uninitialized_memory = fills
+    options.fill_uninitialized_memory = fills
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(before[0])
-        settings.fill_uninitialized_memory = before[1]
+        options.fill_uninitialized_memory = before[1]

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+import restride
 from restride.backends import detect
 from restride.backends.profile import device_name
 from restride.bench import inputs, measure, workloads
@@ -29,11 +30,11 @@ def run(options: argparse.Namespace) -> int:
         torch.manual_seed(0)
         case = build()
         want = measure.expected(case)
-        with measure.implementation("restride", case, min_bytes=0) as call, measure.logged() as lines:
+        with measure.implementation("restride", case, min_bytes=0) as call, restride.record() as calls:
             matches = measure.is_right(case, measure.error(case, call(*case.args), want))
             ours = measure.device_us(lambda: call(*case.args)) if timed else 0  # noqa: B023
         first = case.args[0][0] if name == "vstack" else case.args[0]
-        schedule = measure.served_schedules(lines)[0].split("+")[-1]
+        schedule = measure.served_schedules(calls)[0].split("+")[-1]
         cells = [name, f"{tuple(first.shape)}", schedule, "matches" if matches else "WRONG"]
         if timed:
             stock = measure.device_us(lambda: case.call(*case.args))  # noqa: B023

@@ -14,8 +14,8 @@ from types import ModuleType, TracebackType
 import restride
 from restride.cli import setting
 from restride.cli.errors import UserError, check_output
-from restride.dispatch.routing import is_disabled
-from restride.watch.record import Record
+from restride.diagnostics.record import Record
+from restride.runtime.settings import is_disabled
 
 OUR_FRAMES = (__file__, runpy.__file__, "<frozen runpy>")
 

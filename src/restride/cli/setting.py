@@ -9,7 +9,7 @@ import torch
 
 from restride.backends import detect, registry
 from restride.cli.errors import UserError
-from restride.dispatch.routing import is_disabled
+from restride.runtime.settings import is_disabled
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,11 @@ import torch
 
 from restride.backends import detect, tuning
 from restride.backends.profile import device_name
-from restride.bench import search, tables
+from restride.bench import tables
 from restride.cli import setting
 from restride.cli.errors import UserError, check_output
-from restride.dispatch import routing
-from restride.runtime import code_cache
+from restride.runtime import code_cache, settings
+from restride.tuner import search
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     check_output(path, options.force)
 
     searches = dict.fromkeys(tuning.TILES, search.best_tile)
-    if routing.can_override():  # the sizes are the drop-in's
+    if settings.can_override():  # the sizes are the drop-in's
         searches |= dict.fromkeys(tuning.SIZES, search.least_size)
     rules: dict[str, Any] = {}
     table = tables.plain_table(["rule"], ["shipped", "found", "speed-up"])

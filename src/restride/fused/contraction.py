@@ -8,32 +8,32 @@ its own tensor does. Near a given input, a mean or an extreme is a sum with cons
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from restride.dispatch.tracking import is_tracked
+from restride.integrations.derivatives import is_tracked, is_transformed
 from restride.ir.reduction import EXTREMES
-from restride.ops.fused import section_length
+from restride.ops.contract import section_length
+from restride.runtime import private
 
 Side = Literal["source", "target", "edge"]
 
+SIDES: dict[str, Side] = {"entry": "edge", "key": "target", "neighbour": "source"}
+
 
 class Graph(NamedTuple):
-    target_runs: Tensor  # see Note [Kept sorts]
+    target: Tensor  # sorted; see Note [Kept sorts]
     source: Tensor | None
-    source_is_runs: bool
+    source_is_sorted: bool
     edges: int
 
 
 class Factor(NamedTuple):
     side: Side
     tensor: Tensor
-
-    @property
-    def form(self) -> "Form":
-        return Form(self.side, self.tensor.shape, self.tensor.dtype)
 
 
 class Form(NamedTuple):
@@ -42,89 +42,145 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
 
+@dataclass(frozen=True)
+class _Options:
+    """All of a contraction but its tensors. Not a tuple, which `torch.func` would take apart."""
+
+    source_is_sorted: bool
+    edges: int
+    result: Form
+    sides: Sequence[Side]
+    factor_count: int  # the others are tests
+    reduce: str
+
+    def parts(self, target: Tensor, source: Tensor | None, *tensors: Any) -> tuple[Graph, list[Factor], list[Factor]]:
+        given, graph = list(map(Factor, self.sides, tensors)), Graph(target, source, self.source_is_sorted, self.edges)
+        return graph, given[: self.factor_count], given[self.factor_count :]
+
+
 def contract(
     graph: Graph, result: Form, factors: Sequence[Factor], tests: Sequence[Factor] = (), reduce: str = "sum"
 ) -> Tensor:
     """With `tests`, a term counts only where the product of the others among them equals the last."""
-    if result.side == "source" and not graph.source_is_runs:
-        graph = graph._replace(source=torch.ops.restride.sort(graph.source, result.shape[:1]), source_is_runs=True)
-    tensors = [factor.tensor for factor in factors]
-    if not is_tracked(tensors):
+    if result.side == "source" and not graph.source_is_sorted:
+        graph = graph._replace(source=torch.ops.restride.sort(graph.source, result.shape[:1]), source_is_sorted=True)
+    sides, tensors = zip(*factors, *tests, strict=True)
+    if not (is_tracked(tensors) or is_transformed(ids for ids in graph[:2] if ids is not None)):
         return _launch(graph, result, factors, tests, reduce)
-    return cast(Tensor, _Tracked.apply(*tensors, (graph, result, factors, tests, reduce)))
+    options = _Options(graph.source_is_sorted, graph.edges, result, sides, len(factors), reduce)
+    return cast(Tensor, _Contraction.apply(options, graph.target, graph.source, *tensors))
+
+
+def of_operator(*args: Any) -> Tensor:
+    """The contraction that `restride::contract` stands for, with these arguments."""
+    target, source, source_is_sorted, tensors, rows, tested, (edges, *shape), dtype, reduce = args
+    given = [Factor(SIDES[row], tensor) for row, tensor in zip(rows.split(), tensors, strict=True)]
+    graph, result = Graph(target, source, source_is_sorted, edges), Form("target" if reduce else "edge", shape, dtype)
+    return contract(graph, result, given[: len(given) - tested], given[len(given) - tested :], reduce or "sum")
 
 
 def _launch(graph: Graph, result: Form, factors: Sequence[Factor], tests: Sequence[Factor], reduce: str) -> Tensor:
     sides, tensors = zip(*factors, *tests, strict=True)
-    near, runs, far, far_is_runs = "target", graph.target_runs, graph.source, graph.source_is_runs
+    near, kept, far, far_is_sorted = "target", graph.target, graph.source, graph.source_is_sorted
     if result.side == "source":
-        near, runs, far, far_is_runs = "source", cast(Tensor, far), runs, True
-    rows = ["entry" if side == "edge" else "key" if side == near else "far" for side in sides]
-    lookup = (far if "far" in rows else None), far_is_runs
+        near, kept, far, far_is_sorted = "source", cast(Tensor, far), kept, True
+    rows = ["entry" if side == "edge" else "key" if side == near else "neighbour" for side in sides]
+    neighbours = (far if "neighbour" in rows else None), far_is_sorted
     into = [graph.edges, *result.shape], result.dtype, None if result.side == "edge" else reduce
-    return cast(Tensor, torch.ops.restride.contract(runs, *lookup, tensors, " ".join(rows), len(tests), *into))
+    with private.BelowAutograd():
+        return cast(Tensor, torch.ops.restride.contract(kept, *neighbours, tensors, " ".join(rows), len(tests), *into))
 
 
-class _Tracked(torch.autograd.Function):
+class _Contraction(torch.autograd.Function):
+    """Takes the options, the graph's two tensors, the factors and the tests."""
+
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        graph, ctx.result, factors, tests, ctx.reduce = inputs[-1]
-        result = _launch(*inputs[-1])
+    def forward(*inputs: Any) -> Tensor:
+        graph, factors, tests = inputs[0].parts(*inputs[1:])
+        return _launch(graph, inputs[0].result, factors, tests, inputs[0].reduce)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.options, target, source, *tensors = inputs
         ctx.set_materialize_grads(False)
-        ctx.forms, ctx.sides = [factor.form for factor in factors], [side for side, _ in (*factors, *tests)]
-        ctx.graph, compares = graph[2:], ctx.reduce in EXTREMES
-        shared = (graph.target_runs, graph.source, result if compares else None)
-        tensors, wanted = [tensor for _, tensor in (*factors, *tests)], ctx.needs_input_grad
+        count, compares = ctx.options.factor_count, ctx.options.reduce in EXTREMES
+        ctx.forms = [
+            Form(side, one.shape, one.dtype) for side, one in zip(ctx.options.sides[:count], tensors, strict=False)
+        ]
+        shared, wanted = (output if compares else None, target, source), ctx.needs_input_grad[3 : 3 + count]
         # A factor is kept only for the gradients of others: with fixed weights, a layer's input can be freed.
         kept = [
-            tensor if compares or any(wanted[:n] + wanted[n + 1 :]) else None for n, tensor in enumerate(inputs[:-1])
+            one if compares or n >= count or any(wanted[:n] + wanted[n + 1 :]) else None
+            for n, one in enumerate(tensors)
         ]
-        ctx.save_for_backward(*shared, *kept, *tensors[len(factors) :])
+        ctx.save_for_backward(*shared, *kept)
         ctx.save_for_forward(*shared, *tensors)
-        return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if grads[0] is None:
-            return (None,) * len(ctx.needs_input_grad)
+            return tuple(found)
         graph, factors, tests, divisor = _as_sum(ctx)
-        if divisor is not None and ctx.reduce in EXTREMES:  # as a factor, it would double what every edge reads
+        if divisor is not None and ctx.options.reduce in EXTREMES:  # as a factor, it would double what every edge reads
             swapped = [Factor("target", grads[0] / divisor)]
         else:
-            swapped = [Factor(ctx.result.side, grads[0]), *_shares(divisor)]
-        found = [
-            contract(graph, form, [*swapped, *factors[:n], *factors[n + 1 :]], tests) if wanted else None
-            for n, (form, wanted) in enumerate(zip(ctx.forms, ctx.needs_input_grad, strict=False))
-        ]
-        return *found, None
+            swapped = [Factor(ctx.options.result.side, grads[0]), *_shares(divisor)]
+        for n, form in enumerate(ctx.forms):
+            if ctx.needs_input_grad[3 + n]:
+                found[3 + n] = contract(graph, form, [*swapped, *factors[:n], *factors[n + 1 :]], tests)
+        return tuple(found)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         graph, factors, tests, divisor = _as_sum(ctx)
-        shares = _shares(divisor)
+        result, shares = ctx.options.result, _shares(divisor)
         parts = [
-            contract(graph, ctx.result, [Factor(form.side, tangent), *factors[:n], *factors[n + 1 :], *shares], tests)
-            for n, (form, tangent) in enumerate(zip(ctx.forms, tangents, strict=False))
+            contract(graph, result, [Factor(form.side, tangent), *factors[:n], *factors[n + 1 :], *shares], tests)
+            for n, (form, tangent) in enumerate(zip(ctx.forms, tangents[3:], strict=False))
             if tangent is not None
         ]
         return sum(parts[1:], parts[0])
 
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Tensor, int]:
+        """The batch becomes the first axis of the features, unless each sample has a graph of its own."""
+        (options, *tensors), dims, size = inputs, in_dims[1:], info.batch_size
+
+        def run(result: Form, tensors: Sequence[Any]) -> Tensor:
+            graph, factors, tests = options.parts(*tensors)
+            return contract(graph, result, factors, tests, options.reduce)
+
+        def batched(tensor: Tensor, dim: int | None) -> Tensor:
+            if dim is None:
+                return tensor.unsqueeze(1).expand(-1, size, *tensor.shape[1:]) if tensor.dim() > 1 else tensor
+            return tensor.movedim(dim, 1)
+
+        if dims[:2] != (None, None):
+            samples = (
+                [t if d is None else t.select(d, n) for t, d in zip(tensors, dims, strict=True)] for n in range(size)
+            )
+            return torch.stack([run(options.result, sample) for sample in samples]), 0
+        rows, *features = options.result.shape
+        return run(
+            options.result._replace(shape=(rows, size, *features)), [*tensors[:2], *map(batched, tensors[2:], dims[2:])]
+        ), 1
+
 
 def _as_sum(ctx: Any) -> tuple[Graph, list[Factor], list[Factor], Tensor | None]:
     """A recorded call's graph and factors, and the tests and each target's divisor that make it a sum."""
-    target_runs, source, result, *tensors = ctx.saved_tensors
-    graph, saved = Graph(target_runs, source, *ctx.graph), list(map(Factor, ctx.sides, tensors))
-    factors, tests = saved[: len(ctx.forms)], saved[len(ctx.forms) :]
-    if ctx.reduce == "sum":
+    options, (result, *tensors) = ctx.options, ctx.saved_tensors
+    graph, factors, tests = options.parts(*tensors)
+    if options.reduce == "sum":
         return graph, factors, tests, None
-    edges = target_runs[3 * section_length(graph.edges) :]
-    counts, accumulator = edges[1:] - edges[:-1], torch.promote_types(ctx.result.dtype, torch.float32)
-    if ctx.reduce == "mean":
+    offsets = graph.target[3 * section_length(graph.edges) :]
+    counts, accumulator = offsets[1:] - offsets[:-1], torch.promote_types(options.result.dtype, torch.float32)
+    if options.reduce == "mean":
         return graph, factors, tests, counts.clamp(min=1).to(accumulator)
-    tests = [Factor(side, tensor.detach()) for side, tensor in (*factors, ("target", result))]
-    ties = contract(graph, ctx.result._replace(dtype=accumulator), (), tests)
+    tests = [Factor(side, tensor.detach()) for side, tensor in (*factors, Factor("target", result))]
+    ties = contract(graph, options.result._replace(dtype=accumulator), (), tests)
     if torch.is_grad_enabled():  # no edge reads a target that has none, but a second derivative would divide by 0
-        ties += (counts == 0).view(counts.shape[0], *[1] * (ties.dim() - 1))
+        ties = ties + (counts == 0).view(counts.shape[0], *[1] * (ties.dim() - 1))
     return graph, factors, tests, ties
 
 

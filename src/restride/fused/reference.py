@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from restride.ops.fused import section_length
+from restride.ops.contract import section_length
 
 
 def sort(index: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -19,9 +19,9 @@ def sort(index: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 def contract(
-    runs: Tensor,
-    far: Tensor | None,
-    far_is_runs: bool,
+    kept: Tensor,
+    neighbours: Tensor | None,
+    neighbours_are_kept: bool,
     factors: Sequence[Tensor],
     rows: str,
     tested: int,
@@ -31,7 +31,7 @@ def contract(
 ) -> Tensor:
     """If all the factors are wider than `dtype`, as when a record wants the exact result, so is the result."""
     count, *shape = sizes
-    ids = {"key": runs[:count], **({} if far is None else {"far": far[:count]})}
+    ids = {"key": kept[:count], **({} if neighbours is None else {"neighbour": neighbours[:count]})}
     rank, narrowest = max(len(shape), *map(Tensor.dim, factors)), min(factors, key=Tensor.element_size).dtype
     dtype = torch.promote_types(dtype, narrowest)
     accumulator = torch.promote_types(dtype, torch.float32)

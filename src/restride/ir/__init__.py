@@ -1,1 +1,1 @@
-"""The description of a data movement, and its geometry. Plain Python: no torch, no Triton."""
+"""What a call does, as typed nodes over strided views, and their simplification. No torch, no Triton."""

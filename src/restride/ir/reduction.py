@@ -1,4 +1,4 @@
-"""The ways in which an update combines entries."""
+"""The ways in which a scatter combines the entries that go to one place."""
 
 from math import inf
 from typing import Literal, NamedTuple

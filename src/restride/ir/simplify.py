@@ -1,162 +1,174 @@
-"""Rewrites that keep a transfer's meaning and leave it with fewer axes and wider elements."""
+"""Rewrites that keep a node's meaning and leave it with fewer axes and wider elements.
 
-from collections.abc import Sequence
+A contiguous fp16 copy of shape (3, 8, 5) becomes a copy of 30 int64 words along one axis.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import inf
 
+from restride.ir.arithmetic import power_dividing
 from restride.ir.dtypes import word
-from restride.ir.transfer import VECTOR_BYTES, Span, Transfer, View, Window, power_dividing
+from restride.ir.nodes import (
+    DATA_FIELDS,
+    AnyNode,
+    Compact,
+    Computed,
+    Concat,
+    Gather,
+    Indexed,
+    Node,
+    OverSegments,
+    ScatterReduce,
+)
+from restride.ir.views import VECTOR_BYTES, Span, View, Window
+from restride.symbolic.formula import INT64_MAX
 
 WIDEST_WORD = 8  # Triton's largest integer
 
 
-def simplify(transfer: Transfer) -> Transfer:
-    """Drop, sort and merge axes. A pure move also loses its type, and travels in the widest words."""
-    transfer = _merge(_sort(transfer))
-    if transfer.is_arithmetic or any(view.dtype != transfer.target.dtype for view in transfer.sources):
-        return transfer
-    read = (*transfer.sources, transfer.base) if transfer.base else transfer.sources
-    factor = 1 if transfer.scalar else min(_lanes(transfer, read), WIDEST_WORD // transfer.target.dtype.size)
-    transfer = _as_words(transfer, factor)
-    return _merge(_sort(transfer)) if factor > 1 else transfer
+def simplify(node: AnyNode) -> AnyNode:
+    """Drop, sort and merge axes. What only moves bits also loses its type, and travels in the widest words."""
+    node = _merge(_sort(node))
+    if node.is_arithmetic or any(view.dtype != node.target.dtype for view in node.views("source")):
+        return node
+    widest = WIDEST_WORD // node.target.dtype.size
+    factor = 1 if any(node.constants) else min(_lanes(node, node.views("source", "base")), widest)
+    node = _as_words(node, factor)
+    return _merge(_sort(node)) if factor > 1 else node
 
 
-def lanes(transfer: Transfer) -> int:
+def lanes(node: Node) -> int:
     """How many neighbours on the last axis always travel together, in one aligned access."""
-    if (window := transfer.window(-1)) and not window.is_shift:
+    if (window := node.window(-1)) and not window.is_shift:
         return 1
-    # An update loads a broadcast source once, and is bound by its accesses to the target.
-    return _lanes(transfer, [view for view in transfer.sources if view.strides[-1] or not transfer.update])
+    # A scatter loads a broadcast source once, and is bound by its accesses to the target.
+    return _lanes(node, [view for view in node.views("source") if view.strides[-1] or not isinstance(node, Computed)])
 
 
-def _lanes(transfer: Transfer, read: Sequence[View]) -> int:
-    last, data = transfer.rank - 1, (transfer.target, *read)
-    if transfer.indices and (transfer.axis == last or transfer.index_varies(last)):
-        return 1
-    if any(view.strides[last] != 1 for view in data) or (transfer.mask and transfer.mask.view.strides[last]):
-        return 1
-    edges = [edge for span in transfer.spans for edge in span] if transfer.axis == last else []
-    if window := transfer.window(last):
-        edges = [window.start, window.length] if window.is_shift or window.edge == "reversed" else [1]
-    strides = (stride for view in data for stride in view.strides[:last])
-    most = min(max(view.alignment // view.dtype.size, 1) for view in data)
-    return power_dividing(min(most, VECTOR_BYTES), transfer.shape[last], *edges, *strides)
-
-
-def split_lanes(transfer: Transfer, count: int) -> Transfer:
+def split_lanes(node: AnyNode, count: int) -> AnyNode:
     """Split a new last axis, of `count` elements, off the last axis."""
-    *outer, last = transfer.shape
+    *outer, last = node.shape
 
     def split(view: View) -> View:
         return view.strided((*view.strides[:-1], view.strides[-1] * count, view.strides[-1]))
 
-    windows = (*_shortened_windows(transfer, count), None)
-    split_transfer = transfer.reshaped((*outer, last // count, count), transfer.axis, split, windows)
-    return replace(split_transfer, spans=_shortened_spans(transfer, count))
+    windows = (*_shortened_windows(node, count), None)
+    node = _with_spans(node, node.rank - 1, lambda position: position // count)
+    return node.reshaped((*outer, last // count, count), node.axis, split).with_windows(windows)
 
 
-def _shortened_spans(transfer: Transfer, factor: int) -> tuple[Span, ...]:
-    if transfer.axis != transfer.rank - 1:
-        return transfer.spans
-    return tuple(Span(start // factor, length // factor) for start, length in transfer.spans)
+def _lanes(node: Node, read: Sequence[View]) -> int:
+    last, data = node.rank - 1, (*node.views("target"), *read)
+    if isinstance(node, Indexed) and (node.axis == last or node.index_varies(last)):
+        return 1
+    if any(view.strides[last] != 1 for view in data) or (isinstance(node, Compact) and node.mask.strides[last]):
+        return 1
+    ends = [end for span in node.spans for end in span] if isinstance(node, Concat) and node.axis == last else []
+    if window := node.window(last):
+        ends = [window.start, window.length] if window.is_shift or window.mode == "reversed" else [1]
+    strides = (stride for view in data for stride in view.strides[:last])
+    most = min(max(view.alignment // view.dtype.size, 1) for view in data)
+    return power_dividing(min(most, VECTOR_BYTES), node.shape[last], *ends, *strides)
 
 
-def _shortened_windows(transfer: Transfer, factor: int) -> tuple[Window | None, ...]:
-    if not (window := transfer.window(-1)):
-        return transfer.windows
-    per_word = factor if window.edge == "reversed" else 1
-    return (*transfer.windows[:-1], Window(window.edge, window.start // factor, window.length // factor, per_word))
+def _with_spans(node: AnyNode, axis: int, scale: Callable[[int], int]) -> AnyNode:
+    """A concatenation along `axis`, for when that axis is scaled."""
+    if not isinstance(node, Concat) or node.axis != axis:
+        return node
+    return replace(node, spans=tuple(Span(scale(start), scale(length)) for start, length in node.spans))
 
 
-def _as_words(transfer: Transfer, factor: int) -> Transfer:
-    dtype = word(transfer.target.dtype.size * factor)
+def _shortened_windows(node: Node, factor: int) -> list[Window | None]:
+    *others, last = map(node.window, range(node.rank))
+    per_word = factor if last and last.mode == "reversed" else 1
+    return [*others, last and Window(last.mode, last.start // factor, last.length // factor, per_word)]
+
+
+def _as_words(node: AnyNode, factor: int) -> AnyNode:
+    dtype = word(node.target.dtype.size * factor)
 
     def widen(view: View) -> View:
         strides = (*(stride // factor for stride in view.strides[:-1]), view.strides[-1])
         return View(view.slot, dtype, strides, view.alignment, view.offset)
 
-    return replace(
-        transfer,
-        shape=(*transfer.shape[:-1], transfer.shape[-1] // factor),
-        target=widen(transfer.target),
-        sources=tuple(map(widen, transfer.sources)),
-        base=transfer.base and widen(transfer.base),
-        spans=_shortened_spans(transfer, factor),
-        windows=_shortened_windows(transfer, factor),
-    )
+    words = node.mapped(widen, DATA_FIELDS, shape=(*node.shape[:-1], node.shape[-1] // factor))
+    words = _with_spans(words, node.rank - 1, lambda position: position // factor)
+    return words.with_windows(_shortened_windows(node, factor))
 
 
-def _sort(transfer: Transfer) -> Transfer:
-    """Drop axes of length one, and put the rest in the target's memory order. Masks and products keep theirs."""
-    transfer = _forget_idle_strides(transfer)
-    kept = [axis for axis, n in enumerate(transfer.shape) if n > 1 or axis == transfer.axis or transfer.window(axis)]
+def _sort(node: AnyNode) -> AnyNode:
+    """Drop axes of length one, and put the rest in the target's memory order. Masks and segments keep theirs."""
+    node = _forget_idle_strides(node)
+    kept = [axis for axis, n in enumerate(node.shape) if n > 1 or axis == node.axis or node.window(axis)]
     if not kept:
-        return transfer.reshaped((1,), None, lambda view: view.strided((1,)))
-    # Pooled axes stay with the special axis, so that their entries keep their order.
-    strides, special = transfer.target.strides, transfer.axis or 0
-    if not (transfer.mask or transfer.product):
-        # An update of a single position has no place in the target's order, and goes last if its source has it so.
-        unplaced = 0 if transfer.update and not strides[special] and _is_read_along(transfer, special) else inf
-        kept.sort(key=lambda axis: -(strides[special if transfer.is_pooled(axis) else axis] or unplaced))
-    return transfer if kept == list(range(transfer.rank)) else transfer.along(kept)
+        return node.reshaped((1,), None, lambda view: view.strided((1,)))
+    # Pooled axes stay with the indexed axis, so that their entries keep their order.
+    strides, indexed = node.target.strides, node.axis or 0
+    if not isinstance(node, (Compact, OverSegments)):
+        # A scatter into one position has no place in the target's order, and goes last if its source has it so.
+        is_last = isinstance(node, ScatterReduce) and not strides[indexed] and _is_read_along(node, indexed)
+        unplaced = 0 if is_last else INT64_MAX
+        kept.sort(key=lambda axis: strides[indexed if node.is_pooled(axis) else axis] or unplaced, reverse=True)
+    return node if kept == list(range(node.rank)) else node.along(kept)
 
 
-def _is_read_along(transfer: Transfer, axis: int) -> bool:
-    return transfer.shape[axis] > 1 and any(view.strides[axis] == 1 for view in transfer.sources)
+def _is_read_along(node: Node, axis: int) -> bool:
+    return node.shape[axis] > 1 and any(view.strides[axis] == 1 for view in node.views("source"))
 
 
-def _forget_idle_strides(transfer: Transfer) -> Transfer:
-    """Zero the stride of a view that has one position on the special axis: it may be any number."""
-    axis = transfer.axis
-    if axis is None or not any(shape[axis] == 1 and view.strides[axis] for view, shape in transfer.extents):
-        return transfer
-    target, *others = (
-        view.strided((*view.strides[:axis], 0, *view.strides[axis + 1 :])) if shape[axis] == 1 else view
-        for view, shape in transfer.extents
-    )
-    indices = [index._replace(view=others.pop()) for index in reversed(transfer.indices)]
-    base = others.pop() if transfer.base else None
-    return replace(transfer, target=target, sources=tuple(others), base=base, indices=tuple(reversed(indices)))
+def _forget_idle_strides(node: AnyNode) -> AnyNode:
+    """Zero the stride of a view that has one position on the node's `axis`: it may be any number."""
+    if (axis := node.axis) is None:
+        return node
+    idle = {id(view) for view, shape in node.extents.values() if shape[axis] == 1 and view.strides[axis]}
+
+    def forget(view: View) -> View:
+        return view.strided((*view.strides[:axis], 0, *view.strides[axis + 1 :])) if id(view) in idle else view
+
+    return node.mapped(forget) if idle else node
 
 
-def _merge(transfer: Transfer) -> Transfer:
-    for outer in reversed(range(transfer.rank - 1)):
-        if _mergeable(transfer, outer):
-            transfer = _merge_pair(transfer, outer)
-    return transfer
+def _merge(node: AnyNode) -> AnyNode:
+    for outer in reversed(range(node.rank - 1)):
+        if _is_mergeable(node, outer):
+            node = _merge_pair(node, outer)
+    return node
 
 
-def _mergeable(transfer: Transfer, outer: int) -> bool:
-    """Whether `outer` and the next axis walk every view as one axis would."""
-    inner, extents = outer + 1, transfer.extents
-    if transfer.is_pooled(outer):
-        allowed = transfer.is_pooled(inner) or transfer.axis == inner
-    elif transfer.axis == inner and transfer.indices and not transfer.update:
-        # An axis that the source ignores only brings more ids.
-        allowed, extents = not transfer.source.strides[outer], [extents[0], *extents[2:]]
-    elif transfer.windows:
-        first, second = transfer.windows[outer : inner + 1]
-        both_reversed = bool(first and second and first.edge == second.edge == "reversed")
-        allowed = both_reversed or (not second and (not first or first.is_shift))
-    else:  # a joined axis can absorb the axes inside it: its spans only grow
-        allowed = transfer.axis != inner and not (transfer.axis == outer and transfer.indices)
+def _is_mergeable(node: Node, outer: int) -> bool:
+    """Whether `outer` and the next axis step through every view as one axis would."""
+    inner, extents = outer + 1, node.extents
+    first, second = node.window(outer), node.window(inner)
+    if node.is_pooled(outer):
+        allowed = node.is_pooled(inner) or node.axis == inner
+    elif isinstance(node, Gather) and node.axis == inner:  # an axis that the source ignores only brings more ids
+        allowed = not node.source.strides[outer]
+        extents = {name: extent for name, extent in extents.items() if name != "source"}
+    elif first and second:
+        allowed = first.mode == second.mode == "reversed"
+    elif first or second:
+        allowed = first is not None and first.is_shift
+    else:  # a concatenated axis can absorb the axes inside it: its spans only grow
+        allowed = node.axis != inner and not (node.axis == outer and isinstance(node, Indexed))
     return allowed and all(
-        shape[outer] == 1 or view.strides[outer] == view.strides[inner] * shape[inner] for view, shape in extents
+        shape[outer] == 1 or view.strides[outer] == view.strides[inner] * shape[inner]
+        for view, shape in extents.values()
     )
 
 
-def _merge_pair(transfer: Transfer, outer: int) -> Transfer:
-    shape, axis, spans = transfer.shape, transfer.axis, transfer.spans
-    inner_length = shape[outer + 1]
-    if axis == outer:
-        spans = tuple(Span(start * inner_length, length * inner_length) for start, length in spans)
-    if window := transfer.window(outer):
-        inner = transfer.window(outer + 1) or window
+def _merge_pair(node: AnyNode, outer: int) -> AnyNode:
+    shape, axis, inner_length = node.shape, node.axis, node.shape[outer + 1]
+    windows = list(map(node.window, range(node.rank)))
+    if window := windows[outer]:
+        inner = windows[outer + 1] or window
         window = inner._replace(start=window.start * inner_length, length=window.length * inner_length)
-    merged = transfer.reshaped(
-        (*shape[:outer], shape[outer] * inner_length, *shape[outer + 2 :]),
-        axis - 1 if axis is not None and axis > outer else axis,
-        lambda view: view.strided(view.strides[:outer] + view.strides[outer + 1 :]),
-        (*transfer.windows[:outer], window, *transfer.windows[outer + 2 :]),
+    windows[outer : outer + 2] = [window]
+    return (
+        _with_spans(node, outer, lambda position: position * inner_length)
+        .reshaped(
+            (*shape[:outer], shape[outer] * inner_length, *shape[outer + 2 :]),
+            axis - 1 if axis is not None and axis > outer else axis,
+            lambda view: view.strided(view.strides[:outer] + view.strides[outer + 1 :]),
+        )
+        .with_windows(windows)
     )
-    return replace(merged, spans=spans)

@@ -5,35 +5,48 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
-from restride.ops import advanced, copy, fused, join, masked, pad, put, reorder, repeat, scatter, select, slices
+from restride.ops import advanced, concat, contract, copy, masked, pad, put, reorder, repeat, scatter, select, slices
 from restride.ops.operand import Lowering
 
 Arguments = tuple[Any, ...]
 
 
+def _always(*_: object) -> bool:
+    return True
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
 class Operator(NamedTuple):
+    """Its functions take ATen's arguments, all by position, and without `out`."""
+
     name: str
-    lower: Callable[..., Lowering]  # takes `out`, then the arguments with operands for tensors
-    size: Callable[..., float]  # takes ATen's arguments, and quickly says how many bytes the call is
+    lower: Callable[..., Lowering]  # takes `out` first, and operands for tensors
+    size: Callable[..., float]  # quickly says how many bytes the call counts as; takes any `Layout` for a tensor
     overloads: tuple[str, ...]
     aliases: tuple[str, ...] = ()  # operators that PyTorch lowers to this one
     updates_first: bool = False  # `out` may be the first argument itself
     indexed: bool = False  # the values of a tensor may lead out of range
     adapt: Callable[..., Arguments] | None = None  # turns ATen's tensors into those that `lower` can take
     refuses_overlap: bool = True  # PyTorch does, between a dense input and what is written
+    translate: Callable[..., Arguments] | None = None  # comes first, where the overload's name is an argument
 
     # For the drop-in alone.
-    translate: Callable[..., Arguments] | None = None  # if the overload's name is an argument; `size` gets it too
+    is_unordered: Callable[..., bool] = _never  # in PyTorch, which in deterministic mode then sorts or refuses
     refusal: Callable[..., str | None] | None = None  # why a call stays PyTorch's whatever its size
-    counted_size: Callable[..., float] | None = None  # a second look: takes the arguments before and after `adapt`
-    above_autograd: tuple[str, ...] = ()  # overloads that may need a derivative of ours; see Note [Own gradients]
+    replanning: Callable[..., int] = _never  # how many times `min_bytes` it must be after `adapt` has changed it
+    above_autograd: tuple[str, ...] = ()  # overloads that may need a derivative of ours; see Note [Own derivatives]
     is_composite: bool = False  # PyTorch has none for them
-    has_inexact_gradient: Callable[..., bool] = lambda *_: False  # in PyTorch; takes ATen's arguments
+    has_inexact_gradient: Callable[..., bool] = _never  # in PyTorch
     opt_in: bool = False  # served only if it is asked for by name
 
     def with_defaults(self, args: Sequence[Any]) -> Arguments:
+        """As a back end's replacement takes them."""
         given = inspect.signature(self.lower).bind(None, *args)
         given.apply_defaults()
+        given.arguments.pop("sparse_grad", None)
         return given.args[1:]
 
 
@@ -44,11 +57,12 @@ def _updating(
     *others: str,
     forms: tuple[str, ...] = ("",),
     aliases: tuple[str, ...] = (),
-    adapt: Callable[..., Arguments] | None = None,
+    **fields: Any,
 ) -> Operator:
     """An operator with a functional and an in-place overload for each of its forms, and these others."""
     overloads = (*(name + ending + form for ending in ("", "_") for form in forms), *others)
-    return Operator(name, lower, size, overloads, (f"{name}_", *aliases), True, True, adapt)
+    fields.setdefault("is_unordered", _always)
+    return Operator(name, lower, size, overloads, (f"{name}_", *aliases), True, True, **fields)
 
 
 SCATTER_FORMS = (".src", ".value", ".reduce", ".value_reduce")
@@ -75,16 +89,26 @@ OPERATORS = {
             ("index.Tensor", "index.Tensor_out"),
             indexed=True,
             adapt=advanced.index_arguments,
-            counted_size=advanced.counted_bytes,
+            replanning=advanced.replanning,
         ),
         Operator("take", advanced.take, advanced.take_bytes, ("take", "take.out"), indexed=True),
         Operator("masked_select", masked.masked_select, masked.masked_bytes, ("masked_select",)),
         _updating(
-            "masked_scatter", masked.masked_scatter, masked.masked_bytes, adapt=masked.masked_scatter_arguments
-        )._replace(refuses_overlap=False),
+            "masked_scatter",
+            masked.masked_scatter,
+            masked.masked_bytes,
+            adapt=masked.masked_scatter_arguments,
+            refuses_overlap=False,
+            is_unordered=_never,
+        ),
         _updating("index_add", slices.index_add, slices.index_add_bytes, "index_add.out"),
-        _updating("index_reduce", slices.index_reduce, slices.slices_bytes, "index_reduce.out")._replace(
-            above_autograd=("index_reduce", "index_reduce_"), has_inexact_gradient=scatter.may_overflow_its_counts
+        _updating(
+            "index_reduce",
+            slices.index_reduce,
+            slices.slices_bytes,
+            "index_reduce.out",
+            above_autograd=("index_reduce", "index_reduce_"),
+            has_inexact_gradient=scatter.may_overflow_its_counts,
         ),
         _updating("index_copy", slices.index_copy, slices.slices_bytes, "index_copy.out"),
         _updating(
@@ -93,6 +117,7 @@ OPERATORS = {
             slices.index_fill_bytes,
             forms=(".int_Scalar", ".int_Tensor"),
             adapt=slices.index_fill_arguments,
+            is_unordered=_never,
         ),
         _updating(
             "scatter",
@@ -100,6 +125,7 @@ OPERATORS = {
             scatter.scatter_bytes,
             *(f"scatter{form}_out" for form in SCATTER_FORMS),
             forms=SCATTER_FORMS,
+            is_unordered=scatter.is_unordered,
         ),
         _updating(
             "scatter_add",
@@ -109,8 +135,11 @@ OPERATORS = {
             aliases=("gather_backward",),
         ),
         _updating(
-            "scatter_reduce", scatter.scatter_reduce, scatter.scatter_bytes, "scatter_reduce.two_out", forms=(".two",)
-        )._replace(
+            "scatter_reduce",
+            scatter.scatter_reduce,
+            scatter.scatter_bytes,
+            "scatter_reduce.two_out",
+            forms=(".two",),
             above_autograd=("scatter_reduce.two", "scatter_reduce_.two"),
             has_inexact_gradient=scatter.may_overflow_its_counts,
         ),
@@ -123,6 +152,7 @@ OPERATORS = {
             updates_first=True,
             indexed=True,
             adapt=put.index_put_arguments,
+            is_unordered=_always,
         ),
         _updating("put", put.put, put.put_bytes, adapt=put.put_arguments),
         Operator(
@@ -132,6 +162,7 @@ OPERATORS = {
             ("embedding_dense_backward",),
             indexed=True,
             adapt=put.embedding_backward_arguments,
+            is_unordered=_always,
         ),
         Operator("repeat", repeat.repeat, repeat.repeat_bytes, ("repeat",), ("tile",)),
         Operator(
@@ -143,7 +174,11 @@ OPERATORS = {
             adapt=repeat.run_ids_arguments,
         ),
         Operator(
-            "cat", join.cat, join.cat_bytes, ("cat", "cat.out"), ("stack", "vstack", "hstack", "dstack", "column_stack")
+            "cat",
+            concat.cat,
+            concat.cat_bytes,
+            ("cat", "cat.out"),
+            ("stack", "vstack", "hstack", "dstack", "column_stack"),
         ),
         Operator("flip", reorder.flip, copy.first_bytes, ("flip",), ("rot90",)),
         Operator("roll", reorder.roll, copy.first_bytes, ("roll",), adapt=reorder.roll_arguments),
@@ -173,6 +208,7 @@ OPERATORS = {
             tuple(f"{name}_backward{form}" for name in PADS for form in ("", ".grad_input")),
             adapt=pad.pad_backward_arguments,
             translate=pad.pad_backward_overload,
+            is_unordered=_always,
         ),
         Operator(
             "clone", copy.clone, copy.first_bytes, ("clone",), ("contiguous", "reshape"), refusal=copy.clone_refusal
@@ -183,9 +219,11 @@ OPERATORS = {
     )
 }
 
+BY_OVERLOAD = {overload: operator for operator in OPERATORS.values() for overload in operator.overloads}
+
 # The steps of `gather_reduce`. PyTorch has no such operators, so they are neither routed nor replaced.
-SORT = Operator("gather_reduce_sort", fused.sort, lambda *_: inf, ("restride::sort",), indexed=True)
-CONTRACT = Operator("gather_reduce", fused.contract, lambda *_: inf, ("restride::contract",), indexed=True)
+SORT = Operator("gather_reduce_sort", contract.sort, lambda *_: inf, ("sort",), indexed=True)
+CONTRACT = Operator("gather_reduce", contract.contract, lambda *_: inf, ("contract",), indexed=True)
 
 # By a back end. The others' arguments are not PyTorch's by then, or their results cannot be made beforehand.
 REPLACEABLE = OPERATORS.keys() - {"index", "masked_select", "repeat_interleave", "pad_backward", "copy_"}

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from restride.errors import Unsupported
-from restride.ir.transfer import Transfer, Window
-from restride.ops.layouts import channels_last_order, is_dense
-from restride.ops.operand import Lowering, Operand, expanded_strides, parts, require, result_like, result_of
+from restride.ir.nodes import Copy
+from restride.ir.views import Window
+from restride.ops.layouts import channels_last_order, is_contiguous, is_dense
+from restride.ops.operand import Layout, Lowering, Operand, expanded_strides, parts, require, result_like, result_of
 from restride.ops.scalars import CONVERTIBLE
 
 FORMAT_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
@@ -23,10 +23,12 @@ def clone(out: Operand | None, source: Operand, memory_format: torch.memory_form
     return _copied(result_of(out, source.shape, source.dtype, order), source)
 
 
-def clone_refusal(source: Tensor, memory_format: torch.memory_format | None = None) -> str | None:
+def clone_refusal(source: Layout, memory_format: torch.memory_format | None = None) -> str | None:
+    shape, strides = source.shape, source.stride()
     if memory_format in (None, torch.preserve_format):
-        return PLAIN if source.is_contiguous() or is_dense(source.shape, source.stride()) else None
-    return PLAIN if source.is_contiguous(memory_format=memory_format) else None
+        return PLAIN if is_dense(shape, strides) else None
+    order = channels_last_order(len(shape)) if FORMAT_RANKS.get(memory_format) == len(shape) else range(len(shape))
+    return PLAIN if is_contiguous([shape[axis] for axis in order], [strides[axis] for axis in order]) else None
 
 
 def copy(out: Operand | None, target: Operand, source: Operand, non_blocking: bool = False) -> Lowering:
@@ -41,7 +43,7 @@ def copy(out: Operand | None, target: Operand, source: Operand, non_blocking: bo
     return _copied(result_of(out, target.shape, target.dtype), source)
 
 
-def copy_refusal(target: Tensor, source: Tensor, non_blocking: bool = False) -> str | None:
+def copy_refusal(target: Layout, source: Layout, non_blocking: bool = False) -> str | None:
     if target.device != source.device:
         return "a copy between devices"
     pairs = zip(target.shape, target.stride(), source.stride(), strict=False)
@@ -49,15 +51,15 @@ def copy_refusal(target: Tensor, source: Tensor, non_blocking: bool = False) -> 
     return PLAIN if alike and is_dense(target.shape, target.stride()) else None
 
 
-def first_bytes(tensor: Tensor, *others: object) -> int:
+def first_bytes(tensor: Layout, *others: object) -> int:
     """The size of an operator whose result is as large as its first argument."""
     return tensor.nbytes
 
 
-def through(windows: Sequence[Window | None], result: Operand, source: Operand) -> Transfer:
+def through(windows: Sequence[Window | None], result: Operand, source: Operand) -> Copy:
     """A copy that sees the source through these windows, if any."""
     shape = (*result.shape, parts(result.dtype))
-    return Transfer(shape, result.view(), (source.view(),), windows=(*windows, None) if any(windows) else ())
+    return Copy(shape, result.view(), source.view(), (*windows, None) if any(windows) else ())
 
 
 def _copied(result: Operand, source: Operand) -> Lowering:

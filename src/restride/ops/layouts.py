@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from restride.ir.transfer import dense_strides
+from restride.ir.arithmetic import dense_strides
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.ir.transfer import Mask, Transfer, dense_strides
-from restride.ops.operand import Lowering, Operand, broadcast_shape, expanded_strides, parts, require, result_of
+from restride.ir.arithmetic import dense_strides
+from restride.ir.nodes import Compact, Expand
+from restride.ops.operand import Layout, Lowering, Operand, broadcast_shape, expanded_strides, parts, require, result_of
+from restride.symbolic.tracer import largest
 
 
 def masked_select(out: None, source: Operand, mask: Operand) -> Lowering:
@@ -19,10 +21,10 @@ def masked_rows(source: Operand, mask: Operand) -> Lowering:
     """The mask covers the leading axes. The result is described as if it chose everything."""
     require(mask.dtype == torch.bool, "the mask is not boolean")
     row = source.shape[mask.rank :]
-    result = result_of(None, (mask.numel, *row), source.dtype)
+    result = result_of(None, (mask.numel(), *row), source.dtype)
     packed = result.view(dense_strides(source.shape, range(source.rank)))
-    choices = Mask(mask.index_view((*mask.strides, *(0,) * len(row))))
-    return Lowering(result, [Transfer((*source.shape, parts(source.dtype)), packed, (source.view(),), mask=choices)])
+    choices = mask.index_view((*mask.strides, *(0,) * len(row)))
+    return Lowering(result, [Compact((*source.shape, parts(source.dtype)), packed, source.view(), choices)])
 
 
 def masked_scatter(out: Operand | None, base: Operand, mask: Operand, source: Operand) -> Lowering:
@@ -30,19 +32,19 @@ def masked_scatter(out: Operand | None, base: Operand, mask: Operand, source: Op
     require(source.dtype == base.dtype, "the dtypes differ")
     shape = broadcast_shape(base.shape, mask.shape) if out is None else base.shape
     result = result_of(out, shape, base.dtype)
-    choices = Mask(mask.index_view(expanded_strides(mask, shape)), source.numel * source.dtype.itemsize)
+    choices = mask.index_view(expanded_strides(mask, shape))
     # An empty source has no address, and is never read.
-    packed = (source if source.numel else base).view(
+    packed = (source if source.numel() else base).view(
         [n * source.strides[0] for n in dense_strides(shape, range(len(shape)))]
     )
     kept = base.view(expanded_strides(base, shape)) if out is None else None
-    return Lowering(result, [Transfer((*shape, parts(base.dtype)), result.view(), (packed,), base=kept, mask=choices)])
+    return Lowering(result, [Expand((*shape, parts(base.dtype)), result.view(), packed, choices, source.nbytes, kept)])
 
 
 def masked_scatter_arguments(base: Tensor, mask: Tensor, source: Tensor) -> tuple[Any, ...]:
     return base, mask, source.reshape(-1)
 
 
-def masked_bytes(tensor: Tensor, mask: Tensor, source: Tensor | None = None) -> int:
+def masked_bytes(tensor: Layout, mask: Layout, source: Layout | None = None) -> int:
     """The mask is read whole, whatever it chooses."""
-    return max(tensor.numel(), mask.numel()) * tensor.element_size()
+    return largest(tensor.numel(), mask.numel()) * tensor.dtype.itemsize

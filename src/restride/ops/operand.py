@@ -1,19 +1,37 @@
-"""What an operator sees of its tensors, and what it hands to the planner."""
+"""What an operator sees of its tensors, and what it hands to the schedules."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.autograd import forward_ad
 
 from restride.errors import EmptyAxis, Invalid, Unsupported
+from restride.ir.arithmetic import dense_strides, power_dividing
 from restride.ir.dtypes import DType
-from restride.ir.transfer import RESULT, VECTOR_BYTES, Transfer, View, dense_strides
+from restride.ir.nodes import Node
+from restride.ir.views import RESULT, VECTOR_BYTES, View
 from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last, may_overlap_itself
+from restride.symbolic.tracer import largest
 
 MAX_RANK = 64  # PyTorch's own limit for most operators
+
+
+class Layout(Protocol):
+    """A tensor or an `Operand`. Sizing a call takes either, since describing one takes longer than a small kernel."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def device(self) -> torch.device | None: ...
+    @property
+    def nbytes(self) -> int: ...
+    def numel(self) -> int: ...
+    def stride(self) -> tuple[int, ...]: ...
 
 
 class Operand(NamedTuple):
@@ -23,16 +41,27 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    alignment: int = VECTOR_BYTES
-    on_cpu: bool = False  # where some of PyTorch's kernels lay their results out differently
+    device: torch.device | None = None
+    excess: int = 0  # bytes by which its address is past a multiple of a vector
+
+    @property
+    def on_cpu(self) -> bool:
+        """Where some of PyTorch's kernels lay their results out differently."""
+        return self.device is not None and self.device.type == "cpu"
 
     @property
     def rank(self) -> int:
         return len(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.numel() * self.dtype.itemsize
+
     def numel(self) -> int:
         return prod(self.shape)
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
 
     def at_least_1d(self) -> "Operand":
         return self if self.shape else self._replace(shape=(1,), strides=(1,))
@@ -43,7 +72,9 @@ class Operand(NamedTuple):
         real = self.dtype.to_real() if halves == 2 else self.dtype
         dtype = DType(str(real).removeprefix("torch."), real.itemsize)
         own = self.strides if strides is None else strides
-        return View(self.slot, dtype, (*(stride * halves for stride in own), 1), self.alignment)
+        return View(
+            self.slot, dtype, (*(stride * halves for stride in own), 1), power_dividing(VECTOR_BYTES, self.excess)
+        )
 
     def index_view(self, strides: Sequence[int]) -> View:
         """The tensor as an index, which is the same for both halves of a complex number."""
@@ -53,10 +84,10 @@ class Operand(NamedTuple):
 @dataclass
 class Lowering:
     result: Operand
-    transfers: list[Transfer] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
 
     def least_bytes(self) -> int:
-        return sum(transfer.least_bytes() for transfer in self.transfers if 0 not in transfer.shape)
+        return sum(node.least_bytes() for node in self.nodes if 0 not in node.shape)
 
 
 def parts(dtype: torch.dtype) -> int:
@@ -99,7 +130,7 @@ def require_index(index: Operand) -> None:
 
 def require_something_to_index(bound: int, index: Operand, points: int) -> None:
     """No index can be valid on an empty axis, so that needs no look at its values."""
-    if bound == 0 and index.numel:
+    if bound == 0 and index.numel():
         require(points, "the indexed axis is empty")
         raise EmptyAxis("index out of range: the indexed axis has length 0", index.slot)
 
@@ -130,7 +161,7 @@ def result_of(
         if out.shape == shape:
             return out
     # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.
-    lengths = shape if order else [max(length, 1) for length in shape]
+    lengths = shape if order else [largest(length, 1) for length in shape]
     return Operand(RESULT, shape, dense_strides(lengths, order or range(len(shape))), dtype)
 
 

@@ -8,22 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from restride.ir.nodes import Copy, Fill, Node, WindowSum
 from restride.ir.reduction import SUM
-from restride.ir.transfer import ZEROS, Edge, Transfer, Window
+from restride.ir.views import ZEROS, Window, WindowMode
 from restride.ops import scalars
 from restride.ops.copy import through
-from restride.ops.operand import Lowering, Operand, parts, require, result_in_format, result_like
+from restride.ops.operand import Layout, Lowering, Operand, parts, require, result_in_format, result_like
+from restride.ops.space import Space
 from restride.ops.update import lower_update, weight
-from restride.ops.walk import Walk
 
 MODES = {"reflection": "reflect", "replication": "replicate", "constant": "constant", "": "circular"}
-MAX_FOLDED_TERMS = 27  # every element is tested for each; 27 is the most that mirroring on three axes can need
+MAX_WINDOW_TERMS = 27  # every element is tested for each; 27 is the most that mirroring on three axes can need
 MAX_QUICK_TERMS = 16  # past this, PyTorch's atomics are as fast
 
 Pads = list[tuple[int, int]]  # before and after each axis
 
 
-def pad(out: Operand | None, source: Operand, amounts: Sequence[int], mode: Edge, value: complex = 0) -> Lowering:
+def pad(out: Operand | None, source: Operand, amounts: Sequence[int], mode: WindowMode, value: complex = 0) -> Lowering:
     require(mode == "constant" or (mode in MODES.values() and not value), "the mode is unknown, or takes no value")
     pads = _pads(source, amounts, mode)
     shape = [length + before + after for length, (before, after) in zip(source.shape, pads, strict=True)]
@@ -37,19 +38,22 @@ def pad(out: Operand | None, source: Operand, amounts: Sequence[int], mode: Edge
         source, pads = source._replace(shape=kept), [(max(before, 0), max(after, 0)) for before, after in pads]
     if mode == "constant" and not any(map(any, pads)):
         result = result_like(out, source)
-    transfer = through(_windows(mode, pads, source.shape), result, source)
-    transfer = replace(transfer, sources=(transfer.source.advanced(skipped * parts(source.dtype)),))
-    if mode != "constant" or not transfer.windows:
-        return Lowering(result, [transfer])
-    transfer = transfer if source.numel else replace(transfer, sources=(), windows=())
-    return Lowering(result, _filled(transfer, scalars.element(value, source.dtype, as_bits=True)))
+    copy = through(_windows(mode, pads, source.shape), result, source)
+    copy = replace(copy, source=copy.source.advanced(skipped * parts(source.dtype)))
+    if mode != "constant" or not copy.windows:
+        return Lowering(result, [copy])
+    halves = [int(bits) for bits in scalars.element(value, source.dtype, as_bits=True)]
+    if len(set(halves)) == 1:
+        return Lowering(result, [_filled(copy, halves[0])])
+    # The two halves of a complex number move apart if their fills differ.
+    return Lowering(result, [_filled(copy.half(number), bits) for number, bits in enumerate(halves)])
 
 
-def pad_bytes(source: Tensor, amounts: Sequence[int], *others: object) -> int:
+def pad_bytes(source: Layout, amounts: Sequence[int], *others: object) -> int:
     size = source.nbytes
     for length, before, after in zip(source.shape[::-1], amounts[::2], amounts[1::2], strict=False):
         size = size // (length or 1) * (length + before + after)
-    return max(size, 0)
+    return size
 
 
 def rounds_each_axis(source: Tensor, amounts: Sequence[int]) -> bool:
@@ -62,7 +66,12 @@ def pad_overload(overload: str, source: Tensor, amounts: Sequence[int], value: c
 
 
 def pad_backward(
-    out: Operand | None, grad: Operand, source: Operand, amounts: Sequence[int], mode: Edge, ids: Sequence[Operand] = ()
+    out: Operand | None,
+    grad: Operand,
+    source: Operand,
+    amounts: Sequence[int],
+    mode: WindowMode,
+    ids: Sequence[Operand] = (),
 ) -> Lowering:
     """Of `source`, only the layout counts. Circular pads must not be negative."""
     pads = _pads(source, amounts, mode)
@@ -72,17 +81,17 @@ def pad_backward(
     require(grad.dtype in scalars.ARITHMETIC, "the dtype has no arithmetic")
     result = result_in_format(out, source, source.shape, keeps_format=source.on_cpu)
     if ids:
-        walk = Walk.advanced(result, [*[None] * (source.rank - len(ids)), *ids])
-        return lower_update(result, Operand(ZEROS, result.shape, (0,) * result.rank, grad.dtype), walk, grad, SUM)
-    transfer = through(_windows(mode, pads, grad.shape), result, grad)
-    return Lowering(result, [replace(transfer, folds=bool(transfer.windows))])
+        space = Space.advanced(result, [*[None] * (source.rank - len(ids)), *ids])
+        return lower_update(result, Operand(ZEROS, result.shape, (0,) * result.rank, grad.dtype), space, grad, SUM)
+    copy = through(_windows(mode, pads, grad.shape), result, grad)
+    return Lowering(result, [WindowSum(copy.shape, copy.target, copy.source, copy.windows) if copy.windows else copy])
 
 
 def pad_backward_arguments(
-    grad: Tensor, source: Tensor, amounts: Sequence[int], mode: Edge, *_: object
+    grad: Tensor, source: Tensor, amounts: Sequence[int], mode: WindowMode, *_: object
 ) -> tuple[Any, ...]:
-    """Wide replicated borders bring their edges too many terms to fold. They are summed through an index."""
-    if mode != "replicate" or _replicas(grad, source, amounts) <= MAX_FOLDED_TERMS:
+    """Wide replicated borders bring their ends too many terms for a `WindowSum`. They are summed through an index."""
+    if mode != "replicate" or _replicas(grad, source, amounts) <= MAX_WINDOW_TERMS:
         return grad, source, amounts, mode
     axes = zip(source.shape[::-1], grad.shape[::-1], amounts[::2], strict=False)
     ids = [
@@ -92,8 +101,8 @@ def pad_backward_arguments(
     return grad, source, amounts, mode, ids[::-1]
 
 
-def pad_backward_bytes(grad: Tensor, source: Tensor, amounts: Sequence[int], overload: str) -> float:
-    wide = overload.startswith("replication") and _replicas(grad, source, amounts) > MAX_QUICK_TERMS
+def pad_backward_bytes(grad: Layout, source: Layout, amounts: Sequence[int], mode: str) -> float:
+    wide = mode == "replicate" and _replicas(grad, source, amounts) > MAX_QUICK_TERMS
     return weight(0, 0 if wide else grad.nbytes, grad.dtype, "sum")
 
 
@@ -101,7 +110,7 @@ def pad_backward_overload(overload: str, grad: Tensor, source: Tensor, amounts: 
     return grad, source, amounts, _mode(overload, amounts)
 
 
-def _replicas(grad: Tensor, source: Tensor, amounts: Sequence[int]) -> int:
+def _replicas(grad: Layout, source: Layout, amounts: Sequence[int]) -> int:
     """The most copies that replicating makes of one element."""
     axes = zip(source.shape[::-1], grad.shape[::-1], amounts[::2], strict=False)
     return prod(Window("replicate", start, padded).copies(length) for length, padded, start in axes)
@@ -114,7 +123,7 @@ def _mode(overload: str, amounts: Sequence[int]) -> str:
     return MODES[kind]
 
 
-def _pads(source: Operand, amounts: Sequence[int], mode: Edge) -> Pads:
+def _pads(source: Operand, amounts: Sequence[int], mode: WindowMode) -> Pads:
     count = len(amounts) // 2
     require(len(amounts) % 2 == 0 and count <= source.rank, "the pads are not pairs, or are too many")
     pads = [(0, 0)] * (source.rank - count) + list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
@@ -130,12 +139,9 @@ def _pads(source: Operand, amounts: Sequence[int], mode: Edge) -> Pads:
     return pads
 
 
-def _windows(mode: Edge, pads: Pads, lengths: Sequence[int]) -> list[Window | None]:
+def _windows(mode: WindowMode, pads: Pads, lengths: Sequence[int]) -> list[Window | None]:
     return [Window(mode, pair[0], length) if any(pair) else None for pair, length in zip(pads, lengths, strict=True)]
 
 
-def _filled(transfer: Transfer, halves: Sequence[float]) -> list[Transfer]:
-    """The two halves of a complex number move apart if their fills differ."""
-    if len(set(halves)) == 1:
-        return [replace(transfer, scalar=halves[0])]
-    return [replace(transfer.half(n), scalar=bits) for n, bits in enumerate(halves)]
+def _filled(copy: Copy, bits: int) -> Node:
+    return Fill(copy.shape, copy.target, bits) if 0 in copy.extents["source"].shape else replace(copy, padding=bits)

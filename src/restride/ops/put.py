@@ -1,4 +1,4 @@
-"""Updates through indices of any shape: index_put, put, and the gradient of an embedding."""
+"""Scatters through indices of any shape: index_put, put, and the gradient of an embedding."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from restride.ir.reduction import SUM, WRITE, Update
-from restride.ir.transfer import ZEROS
+from restride.ir.views import ZEROS
 from restride.ops.operand import (
+    Layout,
     Lowering,
     Operand,
     expanded_strides,
@@ -19,11 +20,12 @@ from restride.ops.operand import (
     result_of,
     single_value,
 )
+from restride.ops.space import Ids, Space, as_ids, selected_bytes
 from restride.ops.update import lower_update, weight
-from restride.ops.walk import Ids, Walk, as_ids, selected_bytes
+from restride.symbolic.tracer import largest
 
 # PyTorch sorts for index_put's sums, and mostly for an embedding's. Programs rely on their repeating in any mode.
-# Its sort and its walk along each run of equal ids take about as long as moving this many times their bytes.
+# Its sort and its pass along each run of equal ids take about as long as moving this many times their bytes.
 SORTED_SUM_WEIGHT = 32
 
 
@@ -34,12 +36,12 @@ def index_put(
     values: Operand | complex,
     accumulate: bool,
 ) -> Lowering:
-    walk = Walk.advanced(base, indices)
-    strides = expanded_strides(values, walk.shape) if isinstance(values, Operand) else ()
-    walk = walk.with_special_axis()
-    values = values._replace(strides=(*strides, 0)[: len(walk.shape)]) if isinstance(values, Operand) else values
+    space = Space.advanced(base, indices)
+    strides = expanded_strides(values, space.shape) if isinstance(values, Operand) else ()
+    space = space.with_indexed_axis()
+    values = values._replace(strides=(*strides, 0)[: len(space.shape)]) if isinstance(values, Operand) else values
     update = Update("sum", repeatable=True) if accumulate else WRITE
-    return lower_update(result_like(out, base), base, walk, values, update)
+    return lower_update(result_like(out, base), base, space, values, update)
 
 
 def index_put_arguments(
@@ -55,11 +57,11 @@ def index_put_arguments(
 
 
 def index_put_bytes(
-    base: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
+    base: Layout, indices: Sequence[Layout | None], values: Layout, accumulate: bool = False, unsafe: bool = False
 ) -> float:
     """What the ids stand for. How much a mask selects shows only in the values."""
     entries, per_entry = selected_bytes(base, indices) or (0, 0)
-    size = max(entries * per_entry, values.nbytes)
+    size = largest(entries * per_entry, values.nbytes)
     if accumulate:
         return SORTED_SUM_WEIGHT * weight(entries, size, base.dtype, "sum")
     return weight(entries, size, base.dtype, None)
@@ -67,7 +69,7 @@ def index_put_bytes(
 
 def put(out: Operand | None, base: Operand, index: Operand, source: Operand, accumulate: bool = False) -> Lowering:
     update = SUM if accumulate else WRITE
-    return lower_update(result_like(out, base), base, Walk.flat(base, index), source.at_least_1d(), update)
+    return lower_update(result_like(out, base), base, Space.flat(base, index), source.at_least_1d(), update)
 
 
 def put_arguments(base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> tuple[Any, ...]:
@@ -78,8 +80,8 @@ def put_arguments(base: Tensor, index: Tensor, source: Tensor, accumulate: bool 
     return base, index.reshape(source.shape), source, accumulate
 
 
-def put_bytes(base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> float:
-    return weight(index.numel(), index.numel() * base.element_size(), base.dtype, "sum" if accumulate else None)
+def put_bytes(base: Layout, index: Layout, source: Layout, accumulate: bool = False) -> float:
+    return weight(index.numel(), index.numel() * base.dtype.itemsize, base.dtype, "sum" if accumulate else None)
 
 
 def embedding_backward(
@@ -91,10 +93,10 @@ def embedding_backward(
     width, index = grad.shape[-1], index.at_least_1d()
     grad = grad._replace(strides=expanded_strides(grad, (*index.shape, width)))
     ids = Ids(index, (*index.strides, 0), (0,))
-    walk = Walk((*index.shape, width), (*(None,) * index.rank, 1), [ids], ignored=padding)
+    space = Space((*index.shape, width), (*(None,) * index.rank, 1), [ids], ignored=padding)
     result = result_of(out, (rows, width), grad.dtype)
     update = Update("mean", include_self=False, repeatable=True) if by_frequency else Update("sum", repeatable=True)
-    return lower_update(result, Operand(ZEROS, result.shape, (0, 0), grad.dtype), walk, grad, update)
+    return lower_update(result, Operand(ZEROS, result.shape, (0, 0), grad.dtype), space, grad, update)
 
 
 def embedding_backward_arguments(grad: Tensor, index: Tensor, *options: Any) -> tuple[Any, ...]:
@@ -103,5 +105,5 @@ def embedding_backward_arguments(grad: Tensor, index: Tensor, *options: Any) -> 
     return grad, index, *options
 
 
-def embedding_backward_bytes(grad: Tensor, index: Tensor, *options: Any) -> float:
+def embedding_backward_bytes(grad: Layout, index: Layout, *options: Any) -> float:
     return SORTED_SUM_WEIGHT * weight(index.numel(), grad.nbytes, grad.dtype, "sum")

@@ -5,10 +5,22 @@ from typing import Any
 
 from torch import Tensor
 
-from restride.ir.transfer import Transfer, View, Window, dense_strides
+from restride.ir.arithmetic import dense_strides
+from restride.ir.nodes import Copy
+from restride.ir.views import View, Window
 from restride.ops.copy import through
-from restride.ops.layouts import channels_last_order, looks_channels_last
-from restride.ops.operand import Lowering, Operand, parts, require, result_in_format, result_like, result_of, wrap_axis
+from restride.ops.layouts import channels_last_order, is_contiguous, looks_channels_last
+from restride.ops.operand import (
+    Layout,
+    Lowering,
+    Operand,
+    parts,
+    require,
+    result_in_format,
+    result_like,
+    result_of,
+    wrap_axis,
+)
 
 
 def flip(out: Operand | None, source: Operand, dims: Sequence[int]) -> Lowering:
@@ -23,12 +35,12 @@ def roll(out: Operand | None, source: Operand, shifts: Sequence[int], dims: Sequ
     """Without `dims`, the elements roll in row-major order."""
     require(len(shifts) == (len(dims) or 1) and (source.rank or not dims), "the shifts do not match the dims")
     result = result_of(out, source.shape, source.dtype)
-    if not source.numel:
+    if not source.numel():
         return Lowering(result_like(out, source) if source.on_cpu and dims else result)
     if not dims:
         step = min((stride for stride, n in zip(source.strides, source.shape, strict=True) if n > 1), default=1)
-        flat = source._replace(shape=(source.numel,), strides=(step,))
-        return Lowering(result, roll(result._replace(shape=flat.shape, strides=(1,)), flat, shifts, (0,)).transfers)
+        flat = source._replace(shape=(source.numel(),), strides=(step,))
+        return Lowering(result, roll(result._replace(shape=flat.shape, strides=(1,)), flat, shifts, (0,)).nodes)
     totals = [0] * source.rank
     for shift, dim in zip(shifts, dims, strict=True):
         totals[wrap_axis(dim, source.rank)] += shift
@@ -52,41 +64,41 @@ def pixel_shuffle(out: Operand | None, source: Operand, factor: int) -> Lowering
         out, source, (*batch, channels // factor**2, height * factor, width * factor), keeps_format=source.on_cpu
     )
     shape, image, planes = _blocks(result, source, factor)
-    return Lowering(result, [Transfer(shape, image, (planes,))])
+    return Lowering(result, [Copy(shape, image, planes)])
 
 
 def pixel_unshuffle(out: Operand | None, source: Operand, factor: int) -> Lowering:
     require(source.rank >= 3 and factor > 0, "there are too few axes, or the factor is not positive")
     *batch, channels, height, width = source.shape
     require(height % factor == width % factor == 0, "the shape does not suit the factor")
-    require(source.numel or not source.on_cpu, "PyTorch returns an empty tensor in its own shape")
+    require(source.numel() or not source.on_cpu, "PyTorch returns an empty tensor in its own shape")
     result = result_in_format(
         out, source, (*batch, channels * factor**2, height // factor, width // factor), keeps_format=source.on_cpu
     )
     shape, image, planes = _blocks(source, result, factor)
-    return Lowering(result, [Transfer(shape, planes, (image,))])
+    return Lowering(result, [Copy(shape, planes, image)])
 
 
 def channel_shuffle(out: Operand | None, source: Operand, groups: int) -> Lowering:
     require(source.rank > 2 and groups > 0 and source.shape[1] % groups == 0, "the shape does not suit the groups")
-    require(source.numel, "PyTorch returns an empty tensor itself")
+    require(source.numel(), "PyTorch returns an empty tensor itself")
     result = result_in_format(out, source, source.shape, keeps_format=source.on_cpu)
     size = source.shape[1] // groups
     written, read = result.strides, source.strides
     target = result.view((written[0], written[1] * groups, *written[1:]))
     view = source.view((*read[:2], read[1] * size, *read[2:]))
     shape = (source.shape[0], size, groups, *source.shape[2:], parts(source.dtype))
-    return Lowering(result, [Transfer(shape, target, (view,))])
+    return Lowering(result, [Copy(shape, target, view)])
 
 
-def channel_shuffle_refusal(source: Tensor, groups: int) -> str | None:
+def channel_shuffle_refusal(source: Layout, groups: int) -> str | None:
     """On a GPU, PyTorch then returns a view of the input."""
-    idle = source.dim() > 2 and groups in (1, source.shape[1]) and source.is_contiguous()
+    idle = len(source.shape) > 2 and groups in (1, source.shape[1]) and is_contiguous(source.shape, source.stride())
     return "a shuffle that moves nothing" if idle else None
 
 
 def _rolls_channels_last(source: Operand, shifts: Sequence[int], dims: Sequence[int]) -> bool:
-    """On the CPU, PyTorch joins two slices for each dim, and cat picks the layout."""
+    """On the CPU, PyTorch concatenates two slices for each dim, and cat picks the layout."""
     shape, strides = source.shape, source.strides
     for shift, dim in zip(shifts, dims, strict=True):
         axis = dim % source.rank
@@ -98,7 +110,7 @@ def _rolls_channels_last(source: Operand, shifts: Sequence[int], dims: Sequence[
 
 
 def _blocks(image: Operand, planes: Operand, factor: int) -> tuple[tuple[int, ...], View, View]:
-    """A walk over the pixels of `image` in square blocks, each of which is spread over the channels of `planes`."""
+    """The pixels of `image` in square blocks, each of which is spread over the channels of `planes`."""
     *batch, channels, _, _ = image.shape
     (*image_batch, colour, down, across), (*planes_batch, plane, row, column) = image.strides, planes.strides
     shape = (*batch, channels, planes.shape[-2], factor, planes.shape[-1], factor, parts(image.dtype))

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.ir.transfer import Runs, Transfer
-from restride.ops.operand import Lowering, Operand, parts, require, result_of
+from restride.ir.nodes import Copy, RunLengthDecode
+from restride.ops.operand import Layout, Lowering, Operand, parts, require, result_of
+from restride.symbolic.tracer import largest
 
 
 def repeat(out: Operand | None, source: Operand, repeats: Sequence[int]) -> Lowering:
@@ -24,17 +25,17 @@ def repeat(out: Operand | None, source: Operand, repeats: Sequence[int]) -> Lowe
         shape += (times, length)
         read += (0, source_stride)
         written += (length * target_stride, target_stride)
-    return Lowering(result, [Transfer((*shape, parts(source.dtype)), result.view(written), (source.view(read),))])
+    return Lowering(result, [Copy((*shape, parts(source.dtype)), result.view(written), source.view(read))])
 
 
-def repeat_bytes(source: Tensor, repeats: Sequence[int]) -> int:
+def repeat_bytes(source: Layout, repeats: Sequence[int]) -> int:
     return source.nbytes * prod(repeats)
 
 
 def run_ids(out: Operand | None, counts: Operand, ends: Operand, least: Operand, shape: Sequence[int]) -> Lowering:
     result = result_of(out, shape, counts.dtype)
-    runs = Runs(ends.view().strided(()), ends.numel, least.view().strided(()))
-    return Lowering(result, [Transfer(result.shape, result.view().strided((1,)), (), runs=runs)])
+    runs = ends.view().strided(()), ends.numel(), least.view().strided(())
+    return Lowering(result, [RunLengthDecode(result.shape, result.view().strided((1,)), *runs)])
 
 
 def run_ids_arguments(counts: Tensor, size: int | None = None) -> tuple[Any, ...]:
@@ -49,5 +50,5 @@ def run_ids_arguments(counts: Tensor, size: int | None = None) -> tuple[Any, ...
     return counts, ends, least, [size]
 
 
-def run_ids_bytes(counts: Tensor, size: int | None = None) -> int:
-    return max(counts.numel(), size or 0) * counts.element_size()
+def run_ids_bytes(counts: Layout, size: int | None = None) -> int:
+    return largest(counts.numel(), size or 0) * counts.dtype.itemsize

@@ -1,13 +1,13 @@
-"""Updates with an id for each element: scatter, scatter_add and scatter_reduce."""
+"""Scatters with an id for each element: scatter, scatter_add and scatter_reduce."""
 
 import torch
 from torch import Tensor
 
 from restride.ir.reduction import SUM, WRITE, Reduction, Update
-from restride.ops.operand import Lowering, Operand, require, require_index, result_of, wrap_axis
+from restride.ops.operand import Layout, Lowering, Operand, require, require_index, result_of, wrap_axis
 from restride.ops.select import require_fits
-from restride.ops.update import ENTRY_BYTES, lower_update, weight
-from restride.ops.walk import Walk
+from restride.ops.space import Space
+from restride.ops.update import lower_update, weight
 
 REDUCTIONS: dict[str, Reduction] = {
     **{name: name for name in ("sum", "mean", "prod", "amax", "amin")},
@@ -42,24 +42,27 @@ def scatter_reduce(
 
 
 def scatter_bytes(
-    base: Tensor, dim: int, index: Tensor, source: Tensor | complex, reduce: str | None = None, _: bool = True
+    base: Layout, dim: int, index: Layout, source: Layout | complex, reduce: str | None = None, _: bool = True
 ) -> float:
-    shape, size = index.shape, index.numel() * base.element_size()
-    entries = shape[dim] if -len(shape) <= dim < len(shape) else 1
-    if reduce is None and not isinstance(source, Tensor):
-        return max(size, entries * ENTRY_BYTES)  # a fill is deterministic as it is
-    return weight(entries, size, base.dtype, reduce)
+    entries = index.shape[dim] if -len(index.shape) <= dim < len(index.shape) else 1
+    return weight(entries, index.numel() * base.dtype.itemsize, base.dtype, reduce)
 
 
-def scatter_add_bytes(base: Tensor, dim: int, index: Tensor, source: Tensor) -> float:
+def scatter_add_bytes(base: Layout, dim: int, index: Layout, source: Layout) -> float:
     return scatter_bytes(base, dim, index, source, "sum")
+
+
+def is_unordered(base: Layout, dim: int, index: Layout, source: Layout | complex, reduce: str | None = None) -> bool:
+    """A fill is deterministic as it is."""
+    return reduce is not None or isinstance(source, (Tensor, Operand))
 
 
 def may_overflow_its_counts(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> bool:
     """PyTorch's derivatives count a mean's terms, and an extreme's ties, in the tensor's own type."""
     if not base.dtype == source.dtype == torch.float16 or reduce in ("sum", "prod"):
         return False
-    return -source.dim() <= dim < source.dim() and source.shape[dim] >= FLOAT16_MAX
+    length = source.shape[dim] if -source.dim() <= dim < source.dim() else 0
+    return type(length) is not int or length >= FLOAT16_MAX  # a traced size may be any
 
 
 def _scatter(
@@ -68,10 +71,10 @@ def _scatter(
     axis = wrap_axis(dim, base.rank)
     index = index.at_least_1d()
     source = source.at_least_1d() if isinstance(source, Operand) else source
-    if index.numel:
+    if index.numel():
         require_index(index)
         require_fits(index, base.at_least_1d(), axis)
         if isinstance(source, Operand):
             require_fits(index, source, None)
-    walk = Walk.along(axis, index.shape, index, index.strides)
-    return lower_update(result_of(out, base.shape, base.dtype), base, walk, source, update)
+    space = Space.along(axis, index.shape, index, index.strides)
+    return lower_update(result_of(out, base.shape, base.dtype), base, space, source, update)

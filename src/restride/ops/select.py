@@ -1,9 +1,9 @@
 """Reads through an index: gather and index_select."""
 
-from torch import Tensor
-
-from restride.ir.transfer import Index, Transfer
+from restride.ir.nodes import Gather
+from restride.ir.views import Index
 from restride.ops.operand import (
+    Layout,
     Lowering,
     Operand,
     parts,
@@ -15,10 +15,10 @@ from restride.ops.operand import (
 )
 
 
-def gather(out: Operand | None, source: Operand, dim: int, index: Operand) -> Lowering:
+def gather(out: Operand | None, source: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> Lowering:
     axis = wrap_axis(dim, source.rank)
     result = result_of(out, index.shape, source.dtype)
-    if index.numel == 0:
+    if index.numel() == 0:
         return Lowering(result)
     source, index = source.at_least_1d(), index.at_least_1d()
     require_index(index)
@@ -26,21 +26,21 @@ def gather(out: Operand | None, source: Operand, dim: int, index: Operand) -> Lo
     return _lookup(result, source, axis, index, index.strides)
 
 
-def gather_bytes(source: Tensor, dim: int, index: Tensor) -> int:
-    return index.numel() * source.element_size()
+def gather_bytes(source: Layout, dim: int, index: Layout, sparse_grad: bool = False) -> int:
+    return index.numel() * source.dtype.itemsize
 
 
 def index_select(out: Operand | None, source: Operand, dim: int, index: Operand) -> Lowering:
     axis = wrap_axis(dim, source.rank)
     require_index(index)
     require(index.rank <= 1, "the index has more than one axis")
-    require(source.rank or index.numel == 1, "a 0-d tensor takes exactly one index")
-    shape = [index.numel if other == axis else length for other, length in enumerate(source.shape)]
+    require(source.rank or index.numel() == 1, "a 0-d tensor takes exactly one index")
+    shape = [index.numel() if other == axis else length for other, length in enumerate(source.shape)]
     source = source.at_least_1d()
     return _lookup(result_of(out, shape, source.dtype), source, axis, index, spread(index, axis, source.rank))
 
 
-def index_select_bytes(source: Tensor, dim: int, index: Tensor) -> int:
+def index_select_bytes(source: Layout, dim: int, index: Layout) -> int:
     shape = source.shape
     length = shape[dim] if -len(shape) <= dim < len(shape) else 1
     return source.nbytes // (length or 1) * index.numel()
@@ -59,7 +59,7 @@ def spread(index: Operand, axis: int, rank: int) -> tuple[int, ...]:
 
 def _lookup(result: Operand, source: Operand, axis: int, index: Operand, strides: tuple[int, ...]) -> Lowering:
     target, bound = result.at_least_1d(), source.shape[axis]
-    require_something_to_index(bound, index, target.numel)
+    require_something_to_index(bound, index, target.numel())
     shape = (*target.shape, parts(source.dtype))
     ids = Index(index.index_view(strides), (bound,))
-    return Lowering(result, [Transfer(shape, target.view(), (source.view(),), axis, (ids,))])
+    return Lowering(result, [Gather(shape, axis, (ids,), target.view(), source.view())])

@@ -1,4 +1,4 @@
-"""Updates with an id for each slice: index_add, index_reduce, index_copy and index_fill."""
+"""Scatters with an id for each slice: index_add, index_reduce, index_copy and index_fill."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from restride.ir.reduction import SUM, WRITE, Update
 from restride.ops import scalars
 from restride.ops.operand import (
+    Layout,
     Lowering,
     Operand,
     require,
@@ -19,8 +20,8 @@ from restride.ops.operand import (
 )
 from restride.ops.scatter import REDUCTIONS
 from restride.ops.select import index_select_bytes, spread
-from restride.ops.update import ENTRY_BYTES, lower_update, weight
-from restride.ops.walk import Walk
+from restride.ops.space import Space
+from restride.ops.update import lower_update, weight
 
 
 def index_add(
@@ -52,11 +53,11 @@ def index_copy(out: Operand | None, base: Operand, dim: int, index: Operand, sou
 
 def index_fill(out: Operand | None, base: Operand, dim: int, index: Operand, value: Operand | complex) -> Lowering:
     require(index.dtype == torch.int64, "the index is not int64")
-    walk = _walk(base, dim, index)._replace(wraps=True)
+    space = _space(base, dim, index)._replace(wraps=True)
     if isinstance(value, Operand):
         require(value.rank == 0, "the value is not 0-d")
-        value = value._replace(strides=(0,) * len(walk.shape))
-    return lower_update(result_like(out, base), base, walk, value, WRITE)
+        value = value._replace(strides=(0,) * len(space.shape))
+    return lower_update(result_like(out, base), base, space, value, WRITE)
 
 
 def index_fill_arguments(base: Tensor, dim: int, index: Tensor, value: Tensor | complex) -> tuple[Any, ...]:
@@ -69,26 +70,26 @@ def index_fill_arguments(base: Tensor, dim: int, index: Tensor, value: Tensor | 
     return base, dim, index, value
 
 
-def index_add_bytes(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: complex = 1) -> float:
+def index_add_bytes(base: Layout, dim: int, index: Layout, source: Layout, alpha: complex = 1) -> float:
     return weight(index.numel(), source.nbytes, base.dtype, "sum")
 
 
 def slices_bytes(
-    base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None = None, _: bool = True
+    base: Layout, dim: int, index: Layout, source: Layout, reduce: str | None = None, _: bool = True
 ) -> float:
     return weight(index.numel(), source.nbytes, base.dtype, reduce)
 
 
-def index_fill_bytes(base: Tensor, dim: int, index: Tensor, value: Tensor | complex) -> float:
-    return max(index_select_bytes(base, dim, index), index.numel() * ENTRY_BYTES)
+def index_fill_bytes(base: Layout, dim: int, index: Layout, value: Layout | complex) -> float:
+    return weight(index.numel(), index_select_bytes(base, dim, index), base.dtype, None)
 
 
-def _walk(base: Operand, dim: int, index: Operand) -> Walk:
+def _space(base: Operand, dim: int, index: Operand) -> Space:
     axis = wrap_axis(dim, base.rank)
     require_index(index)
     require(index.rank <= 1, "the index has more than one axis")
-    shape = tuple(index.numel if other == axis else length for other, length in enumerate(base.at_least_1d().shape))
-    return Walk.along(axis, shape, index, spread(index, axis, len(shape)))
+    shape = tuple(index.numel() if other == axis else length for other, length in enumerate(base.at_least_1d().shape))
+    return Space.along(axis, shape, index, spread(index, axis, len(shape)))
 
 
 def _from_slices(
@@ -100,6 +101,6 @@ def _from_slices(
     update: Update,
     alpha: complex | None = None,
 ) -> Lowering:
-    walk, source = _walk(base, dim, index), source.at_least_1d()
-    require(source.shape == walk.shape, "the source has the wrong shape")
-    return lower_update(result_of(out, base.shape, base.dtype), base, walk, source, update, alpha)
+    space, source = _space(base, dim, index), source.at_least_1d()
+    require(source.shape == space.shape, "the source has the wrong shape")
+    return lower_update(result_of(out, base.shape, base.dtype), base, space, source, update, alpha)

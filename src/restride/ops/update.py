@@ -6,50 +6,61 @@ from dataclasses import replace
 import torch
 
 from restride.errors import Unsupported
+from restride.ir.dtypes import accumulator
+from restride.ir.nodes import Copy, Node, Output, ScatterReduce
 from restride.ir.reduction import EXTREMES, WRITE, Update
-from restride.ir.transfer import Transfer
+from restride.ir.terms import Apply, Read, ReadTimesI, Scalar, Term, product
 from restride.ops import scalars
 from restride.ops.operand import Lowering, Operand, parts, require, require_something_to_index
-from restride.ops.walk import Walk
+from restride.ops.space import Space
+from restride.symbolic.tracer import largest
 
 ENTRY_BYTES = 64  # the least that an entry costs: a sector, read and written back
 
 
 def weight(entries: int, size: int, dtype: torch.dtype, reduce: str | None) -> float:
-    """A call's size for routing. It is ours at any size where PyTorch would round at every step, or where
-    deterministic mode makes PyTorch sort or refuse."""
+    """What a scatter counts as against `min_bytes`. It is ours at any size where PyTorch would round at every step."""
     rounds = dtype in scalars.LOW_PRECISION and reduce not in (None, "amax", "amin", "max", "min")
-    if rounds or torch.are_deterministic_algorithms_enabled():
-        return math.inf
-    return max(size, entries * ENTRY_BYTES)
+    return math.inf if rounds else largest(size, entries * ENTRY_BYTES)
 
 
 def lower_update(
-    result: Operand, base: Operand, walk: Walk, source: Operand | complex, update: Update, alpha: complex | None = None
+    result: Operand,
+    base: Operand,
+    space: Space,
+    source: Operand | complex,
+    update: Update,
+    alpha: complex | None = None,
 ) -> Lowering:
-    """Combine `source`, a number or a tensor with a stride for each axis of the walk, into a copy of `base`."""
+    """Combine `source`, a number or a tensor with a stride for each axis of the space, into a copy of `base`."""
     dtype = base.dtype
     require(not isinstance(source, Operand) or source.dtype == dtype, "the dtypes differ")
     _require_reducible(dtype, update)
     values = None if isinstance(source, Operand) else scalars.element(source, dtype, as_bits=update == WRITE)
-    real, imaginary = (None, 0.0) if alpha is None else scalars.checked(alpha, dtype)
-    scale = alpha if imaginary else real
+    scale = () if alpha is None else scalars.checked(alpha, dtype)
     target, base = result.at_least_1d(), base.at_least_1d()
-    copies = [] if base.slot == target.slot else [Transfer((*base.shape, parts(dtype)), target.view(), (base.view(),))]
-    for ids in walk.ids:
-        require_something_to_index(math.prod(base.shape[a] for a in ids.axes), ids.tensor, math.prod(walk.shape))
-    if 0 in walk.shape:
+    copies: list[Node] = (
+        [] if base.slot == target.slot else [Copy((*base.shape, parts(dtype)), target.view(), base.view())]
+    )
+    for ids in space.ids:
+        require_something_to_index(math.prod(base.shape[a] for a in ids.axes), ids.tensor, math.prod(space.shape))
+    if 0 in space.shape:
         return Lowering(result, copies)
 
-    (view, indices), (base_view, base_indices) = walk.numbering(target), walk.numbering(base)
+    (view, indices), (base_view, base_indices) = space.numbering(target), space.numbering(base)
     sources = (source.view(),) if isinstance(source, Operand) else ()
-    first = Transfer((*walk.shape, parts(dtype)), view, sources, walk.special_axis, indices, update, scale)
-    covers_base = math.prod(first.target_shape) == base.numel * parts(dtype) and not first.has_gaps
-    if copies and covers_base and (base_indices == indices or not base_view.strides[walk.special_axis]):
-        first, copies = replace(first, base=base_view), []
-
-    transfers = [replace(first.half(n), scalar=value) for n, value in enumerate(values)] if values else [first]
-    return Lowering(result, copies + transfers)
+    term: Term = Read(0) if sources else Scalar(0)
+    if scale:
+        term = product(wide := accumulator(view.dtype), [term, Scalar(0)])
+        if scale[1]:  # (a + ib) * x = a * x + b * ix
+            term = Apply("add", wide, (term, product(wide, [ReadTimesI(0), Scalar(1)])))
+    shape, output = (*space.shape, parts(dtype)), Output(view, term, update)
+    node = ScatterReduce(shape, space.indexed_axis, indices, (output,), sources, scale if any(scale[1:]) else scale[:1])
+    covers_base = math.prod(node.target_shape) == base.numel() * parts(dtype) and not node.has_gaps
+    if copies and covers_base and (base_indices == indices or not base_view.strides[node.axis]):
+        node, copies = node.with_outputs(base=base_view), []
+    nodes = [replace(node.half(n), scalars=(value,)) for n, value in enumerate(values)] if values else [node]
+    return Lowering(result, [*copies, *nodes])
 
 
 def _require_reducible(dtype: torch.dtype, update: Update) -> None:

@@ -1,1 +1,1 @@
-"""Running a plan: the caches, the compiler, the launcher and the gate."""
+"""Running what `compile` has decided: caches, memory, loading kernels, launching, and the fast path."""

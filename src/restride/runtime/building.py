@@ -1,4 +1,4 @@
-"""Compiling the gate, once for each build of torch, into the code cache."""
+"""Compiling the fast path, once for each build of torch, into the code cache."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ from restride.log import logger
 from restride.runtime import code_cache
 from restride.runtime.retries import Retries
 
-SOURCES = Path(__file__).with_name("native")
+SOURCES = Path(__file__).parents[1] / "csrc"
 
 _loaded: ctypes.PyDLL | None = None
 _retries = Retries()
@@ -38,8 +38,8 @@ def load() -> ctypes.PyDLL | None:
             _retries.failed(started, str((errors or [error])[0]))
             if _retries.failures == 1:
                 warnings.warn(
-                    f"restride could not build its gate with {_compiler()[0]!r} ({_retries.reason}), so each small "
-                    "call takes several microseconds longer. Install a C++20 compiler, or name one in CXX.",
+                    f"restride could not build its fast path with {_compiler()[0]!r} ({_retries.reason}), so each "
+                    "small call takes several microseconds longer. Install a C++20 compiler, or name one in CXX.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
@@ -52,8 +52,8 @@ def _built_and_opened() -> ctypes.PyDLL:
         if code_cache.is_private(folder):
             return _open(_built_in(folder))
         warnings.warn(
-            f"Other users can write to {folder}, so restride loads no code from there, and builds its gate anew in "
-            "each process. Take that right from them, or name a folder of your own in RESTRIDE_CACHE_DIR.",
+            f"Other users can write to {folder}, so restride loads no code from there, and builds its fast path "
+            "anew in each process. Take that right from them, or name a folder of your own in RESTRIDE_CACHE_DIR.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -63,7 +63,7 @@ def _built_and_opened() -> ctypes.PyDLL:
 
 def _open(path: Path) -> ctypes.PyDLL:
     library = ctypes.PyDLL(str(path))  # which keeps the GIL: the dispatcher's tables have no lock against readers
-    library.call_count.restype = library.byte_count.restype = ctypes.c_uint64
+    library.call_count.restype = library.byte_count.restype = library.launch_count.restype = ctypes.c_uint64
     return library
 
 
@@ -74,14 +74,14 @@ def _built_in(folder: Path) -> Path:
     flags += [
         "-fno-access-control",
         f"-I{home / 'include'}",
-        str(SOURCES / "gate.cpp"),
+        str(SOURCES / "fast_path.cpp"),
         f"-L{home / 'lib'}",
         "-lc10",
         "-ltorch_cpu",
     ]
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".cpp", ".h")]
     made_of = (sources, torch.__version__, torch.version.git_version, platform.machine())
-    stem = f"restride_gate_{_digest(repr((made_of, platform.libc_ver(), flags)).encode())}"
+    stem = f"restride_fast_path_{_digest(repr((made_of, platform.libc_ver(), flags)).encode())}"
 
     def whole() -> Path | None:
         ours = filter(code_cache.is_private, folder.glob(f"{stem}_*.so"))
@@ -92,8 +92,8 @@ def _built_in(folder: Path) -> Path:
     with _alone_in(folder), tempfile.TemporaryDirectory() as workshop:
         if path := whole():
             return path
-        logger.info("building the gate, once for this torch")
-        draft = Path(workshop, "gate.so")
+        logger.info("building the fast path, once for this torch")
+        draft = Path(workshop, "fast_path.so")
         subprocess.run(
             [*_compiler(), *flags, "-o", draft], check=True, capture_output=True, text=True, errors="replace"
         )

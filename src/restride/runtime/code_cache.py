@@ -12,14 +12,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from restride.kernels.emitter import Kernel
+from restride.codegen.launch import Kernel
 from restride.log import logger
 from restride.runtime import private
 from restride.runtime.locks import Lock
 
 OUR_FILES = re.compile(r"restride_\w+_[0-9a-f]{16}\.(py|so)(\.\w+\.tmp)?")
 
-_loaded: dict[str, Any] = private.immortal({})  # as `compiler.COMPILED` is
+_loaded: dict[str, Any] = private.immortal({})  # as `loader.LOADED` is
 _lock = Lock()
 
 

@@ -1,21 +1,21 @@
-"""`Program`: a plan made ready to run, again and again, on buffers of one signature."""
+"""`Launcher`: a job made ready to run, again and again, on buffers of one signature."""
 
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.backends.profile import Backend
-from restride.ir.transfer import RESULT, TABLE, VECTOR_BYTES
-from restride.kernels.emitter import BoundKernel
-from restride.planner.plan import Measure
-from restride.runtime import compiler
+from restride.compiler.executable import Job
+from restride.ir.views import RESULT, TABLE
+from restride.runtime import loader, memory
+from restride.runtime.signature import Signature
 
 INLINE_COPY_BYTES = 64 << 10  # so short a copy rides in the command stream; a longer one waits unless it is pinned
+
+launch_count = 0  # by Python, in this process; a race may lose some
 
 
 def allocate(
@@ -28,76 +28,64 @@ def allocate(
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
-class Blueprint(NamedTuple):
-    """What is left of a plan once its kernels are written."""
+class Launcher:
+    def __init__(self, job: Job, signature: Signature) -> None:
+        self.job, self.signature, self.backend = job, signature, signature.config.backend
+        self.device, self.deterministic = signature.inputs[0][3], signature.config.deterministic
+        self.extents = [memory.extent(*layout[:3]) for layout in signature.inputs]
+        self.out_extent = memory.extent(*signature.out[:3]) if signature.out else 0
+        self.kernels: list[loader.Loaded] | None = None
 
-    schedule: str
-    kernels: tuple[BoundKernel, ...]
-    scratch_bytes: int
-    measures: Measure | None
-
-
-class Program:
-    """Every kernel is compiled before the first runs, so one that fails leaves the operands as they were."""
-
-    def __init__(
-        self, blueprint: Blueprint, starts: Sequence[int], backend: Backend, device: torch.device, deterministic: bool
-    ) -> None:
-        """`starts` are addresses that the result and the call's tensors might have."""
-        self.schedule, kernels, self.scratch_bytes, self.measures = blueprint
-        self.backend, self.device, self.deterministic = backend, device, deterministic
-        self.least_bytes: int | None = None  # noted here by the first record that works it out
-        self._current_device = _teller(device)
-        starts, self.steps = (*starts, 0, 0, 0), []
-        for bound in kernels:
-            aligned = tuple([not (starts[slot] + offset) % VECTOR_BYTES for slot, offset in bound.pointers])
-            self.steps.append((compiler.compiled(bound, aligned, backend, device), bound))
+    def load(self) -> None:
+        """Every kernel is compiled before the first runs, so one that fails leaves the operands as they were."""
+        self._current_device = _teller(self.device)
+        self.kernels = [loader.loaded(launch, self.backend, self.device) for launch in self.job.launches]
 
     def touches(self, slot: int) -> bool:
         """Of some tensors only the layout counts."""
-        return any(own == slot for _, bound in self.steps for own, _ in (*bound.pointers, *bound.pieces))
+        return any(own == slot for launch in self.job.launches for own, _ in (*launch.pointers, *launch.inputs))
+
+    def new_result(self, shape: Sequence[int]) -> Tensor:
+        return allocate(shape, self.job.strides, self.job.dtype, self.device, self.deterministic)
 
     def new_scratch(self) -> Tensor | None:
-        size = self.scratch_bytes
+        size = self.job.scratch_bytes
         return allocate((size,), (1,), torch.uint8, self.device, self.deterministic) if size else None
 
-    def __call__(
-        self,
-        tensors: list[Tensor],
-        addresses: list[int],
-        scratch: Tensor | None,
-        make: Callable[[int], Tensor] | None = None,
-    ) -> Tensor:
-        """Run on the result and the call's tensors, in slot order. Both lists grow by the slots below zero.
-
-        If the plan `measures` its result, `make` is given the bytes and provides it.
-        """
+    def __call__(self, tensors: list[Tensor], addresses: list[int], scratch: Tensor | None) -> Tensor:
+        """Run on the result and the call's tensors, in slot order. Both lists grow by the slots below zero."""
+        global launch_count
         # Triton launches on the current device, whatever the tensors' is.
         if self._current_device and self._current_device() != self.device.index:
             with self.backend.guard(self.device):
-                return self(tensors, addresses, scratch, make)
+                return self(tensors, addresses, scratch)
         addresses += (0, 0 if scratch is None else scratch.data_ptr())
         scratch = tensors[0] if scratch is None else scratch
         tensors += (scratch, scratch)
-        for step in self.steps:
-            kernel, bound = step
-            if make and self.measures and step is self.steps[-1]:
-                rows, row_bytes = self.measures
-                count = int(scratch[rows.offset : rows.offset + rows.dtype.size].view(torch.int64))
-                tensors[RESULT] = make(count * row_bytes)
+        job = self.job
+        for kernel, launch in zip(self.kernels or (), job.launches):  # noqa: B905, since the keyword takes 0.2 µs
+            if job.measure and launch is job.launches[-1]:
+                tensors[RESULT] = self._made_to_measure(scratch)
                 addresses[RESULT] = tensors[RESULT].data_ptr()
-                if not count:
+                if not tensors[RESULT].numel():
                     break
-            if bound.pieces:
-                tensors[TABLE] = self._upload([addresses[slot] + at for slot, at in bound.pieces], bound.table)
+            if launch.inputs:
+                tensors[TABLE] = self._upload([addresses[slot] + at for slot, at in launch.inputs], launch.table)
                 addresses[TABLE] = tensors[TABLE].data_ptr()
             if kernel.by_address:
-                pointers = [addresses[slot] + offset for slot, offset in bound.pointers]
+                pointers = [addresses[slot] + offset for slot, offset in launch.pointers]
             else:
-                typed = zip(bound.pointers, bound.types, strict=True)
-                pointers = [compiler.pointer(tensors[slot], offset, dtype) for (slot, offset), dtype in typed]
-            kernel.launch(bound.programs, *pointers, *bound.scalars)
+                typed = zip(launch.pointers, launch.kernel.types, strict=True)
+                pointers = [loader.pointer(tensors[slot], offset, dtype) for (slot, offset), dtype in typed]
+            launch_count += 1
+            kernel.launch(launch.programs, *pointers, *launch.scalars)
         return tensors[RESULT]
+
+    def _made_to_measure(self, scratch: Tensor) -> Tensor:
+        """This waits for the device."""
+        job, (place, row_bytes) = self.job, self.job.measure
+        size = int(scratch[place : place + 8].view(torch.int64)) * row_bytes
+        return self.new_result((size // (job.strides[0] * job.dtype.itemsize), *job.shape[1:]))
 
     def _upload(self, addresses: list[int], rest: Sequence[int]) -> Tensor:
         table = torch.frombuffer(

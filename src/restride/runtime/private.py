@@ -6,7 +6,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -21,10 +21,8 @@ except ImportError:
 
     class TorchDispatchMode:  # type: ignore[no-redef]
         def __init__(self) -> None:
-            raise Unsupported("this torch has no TorchDispatchMode; restride.record() shows what a call does")
+            raise Unsupported("this torch has no TorchDispatchMode, which direct calls and explain need")
 
-
-__all__ = ["TorchDispatchMode"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
@@ -41,7 +39,86 @@ ARRIVING = ("stack", "stack.out", "embedding", "index_put_", "rot90", "_unsafe_i
 # What a kernel's metadata has set if Triton launches it in a way of its own. Older ones lack these.
 OWN_LAUNCHES = ("instrumentation_mode", "launch_cooperative_grid", "launch_pdl")
 
+# These come with TorchDispatchMode, and only those who use it need them.
+_C = cast(Any, torch._C)
+_push_mode = getattr(_C, "_push_on_torch_dispatch_stack", None)
+_pop_mode = getattr(_C, "_pop_torch_dispatch_stack", None)
+
+BelowAutograd = getattr(_C, "_AutoDispatchBelowAutograd", torch.inference_mode)
+
 _interpreter_lock = Lock()
+
+
+class DispatchMode(TorchDispatchMode):
+    """Entered on this thread alone. torch's own `__enter__` also sets flags for the process, and takes longer."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it; see `hidden_from_dynamo`
+
+    def __enter__(self: Value) -> Value:
+        (_push_mode or TorchDispatchMode.__enter__)(self)  # type: ignore[arg-type]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _pop_mode(None) if _push_mode and _pop_mode else super().__exit__(*error)
+
+
+def has_modes() -> bool:
+    """Whether a dispatch mode, such as a tracer's, would meet a call that is made now."""
+    try:
+        return torch._C._len_torch_dispatch_stack() > 0
+    except AttributeError:
+        return True  # which only costs a detour
+
+
+def top_mode() -> Any:
+    return _C._get_dispatch_stack_at(count - 1) if (count := _C._len_torch_dispatch_stack()) else None
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes. Without that, a direct call's backward pass is PyTorch's."""
+    try:
+        return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+    except AttributeError:
+        return 0
+
+
+def node_number(node: Any) -> int:
+    return cast(int, node._sequence_nr())
+
+
+def unpacking_without(kind: type) -> contextlib.AbstractContextManager[Any]:
+    """Tensors that the block saves are unpacked outside any mode of this kind. Checkpointing reruns a model there."""
+    try:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    except AttributeError:
+        hooks = None
+    if hooks is None:
+        return contextlib.nullcontext()
+
+    def unpack(packed: Any) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            if isinstance(mode := top_mode(), kind):
+                cast(Any, mode).__exit__(None, None, None)
+                stack.callback(cast(Any, mode).__enter__)
+            return hooks[1](packed)
+
+    return torch.autograd.graph.saved_tensors_hooks(hooks[0], unpack)
+
+
+def untraced() -> contextlib.AbstractContextManager[Any]:
+    """A block that leaves no node in the graph that is being traced. Without this, such nodes are only dead."""
+    from torch.fx.experimental import proxy_tensor
+
+    block: Callable[[], contextlib.AbstractContextManager[Any]]
+    block = getattr(proxy_tensor, "disable_proxy_modes_tracing", contextlib.nullcontext)
+    return block()
+
+
+def schema(operator: Any) -> str:
+    """An ATen overload's, without the namespace."""
+    return str(operator._schema).removeprefix("aten::")
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -115,10 +192,13 @@ def top_kernel(overload: str, key: str) -> str:
     return next((line for line in lines if line.startswith(f"{key}:")), "")
 
 
+@cache
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
-    """The kernel that writes an ATen operator in terms of others, if it has one."""
-    with contextlib.suppress(AttributeError):  # `explain` then runs the operator whole
+    """The kernel that writes an operator on tensors in terms of others, if it has one."""
+    with contextlib.suppress(AttributeError):  # the operator then runs whole
         keys = torch._C.DispatchKey
+        if "Tensor" not in schema(operator).rpartition("->")[2]:  # a question about sizes, which would be asked again
+            return None
         if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
             return partial(operator._op_dk, keys.CompositeImplicitAutograd)
         if operator.name().removeprefix("aten::") in ARRIVING:
@@ -187,7 +267,7 @@ def relauncher(compiled: Any, current_stream: Callable[[int], int], device: int)
     return launch
 
 
-class Loaded(NamedTuple):
+class Handle(NamedTuple):
     """A kernel as the driver knows it."""
 
     function: int
@@ -196,7 +276,7 @@ class Loaded(NamedTuple):
     owner: object = None  # `function` is valid while this lives
 
 
-def loaded(compiled: Any) -> Loaded | None:
+def handle(compiled: Any) -> Handle | None:
     """None if only Triton can launch it: in clusters, or with memory or arguments of its own, as for a sanitizer."""
     try:
         known = compiled.metadata
@@ -204,7 +284,7 @@ def loaded(compiled: Any) -> Loaded | None:
             return None
         if any(getattr(known, name, None) for name in OWN_LAUNCHES):
             return None
-        return Loaded(int(compiled.function), known.num_warps * known.target.warp_size, known.shared, compiled)
+        return Handle(int(compiled.function), known.num_warps * known.target.warp_size, known.shared, compiled)
     except AttributeError:
         return None
 

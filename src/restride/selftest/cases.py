@@ -10,9 +10,9 @@ from torch import Tensor
 # Limits under which a small call takes the schedules that are meant for large ones.
 AS_IF_LARGE = {
     "cache_bytes": 8192,
-    "max_owner_entries": 0,
-    "max_counted_entries": 0,
-    "min_line_entries": 0,
+    "max_index_scan_entries": 0,
+    "max_rank_sort_entries": 0,
+    "min_block_sort_entries": 0,
     "min_queue_length": 0,
     "min_sorted_bytes": 0,
     "chunk_length": 8,
@@ -66,7 +66,7 @@ class Maker:
         return drawn.clamp(min=least).to(self.device)
 
     def distinct(self, bound: int, *shape: int) -> Tensor:
-        """No id comes twice along the last axis, so no write has a rival."""
+        """No id comes twice along the last axis, so no writes collide."""
         drawn = torch.rand(*shape[:-1], bound, generator=self.generator).argsort()[..., : shape[-1]]
         return drawn.contiguous().to(self.device)
 
@@ -87,6 +87,7 @@ class Case(NamedTuple):
     build: Callable[[Maker], tuple[Any, ...]]
     keyword: Mapping[str, Any] = {}
     only_floats: bool = False
+    function: str = ""  # PyTorch's name for it, if that is not the operator's
 
 
 def _rows(make: Maker, *more: Any) -> tuple[Any, ...]:
@@ -155,6 +156,12 @@ CASES = (
     Case("channel_shuffle", lambda m: (_images(m), 4)),
     Case("pad", lambda m: (_images(m), [1, 2, -1, 3], "constant", 3.0)),
     Case("pad", lambda m: (_images(m), [3, 2, 1, 1], "reflect", 0.0)),
-    Case("pad_backward", lambda m: (m.terms(9, 8, 25), m.terms(9, 4, 20), [3, 2, 2, 2], "reflect"), only_floats=True),
+    Case(
+        "pad_backward",
+        lambda m: (m.terms(9, 8, 25), m.terms(9, 4, 20), [3, 2, 2, 2]),
+        {},
+        True,
+        "reflection_pad2d_backward",
+    ),
     Case("clone", lambda m: (_table(m).T,), {"memory_format": torch.contiguous_format}),
 )

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -17,10 +17,12 @@ import restride
 from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.bench.fused import unfused
-from restride.bench.measure import determinism, logged, served_schedules
-from restride.dispatch import routing
-from restride.dispatch.invoke import attempt, by_pytorch
+from restride.bench.measure import determinism, served_schedules
+from restride.compiler.pipeline import REPLACED
 from restride.errors import CompileFailed, Unsupported
+from restride.integrations.force import forced
+from restride.integrations.twins import twin
+from restride.runtime import fast_path, settings
 from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant, with_gradients
 
 CPU = torch.device("cpu")
@@ -69,14 +71,13 @@ def _fused(backend: Backend, device: torch.device) -> Verdict:
 
 @contextlib.contextmanager
 def _as_in(variant: Variant, backend: Backend) -> Iterator[None]:
-    limits: Any = AS_IF_LARGE
-    large = replace(backend, **limits) if variant.as_if_large else None
+    large = backend.updated(**AS_IF_LARGE) if variant.as_if_large else None
     with detect.choosing(large), determinism(variant.deterministic, False):
         yield
 
 
 def _got(case: Case, make: Maker) -> Tensor:
-    return attempt(case.operator, *case.build(make), **case.keyword)
+    return forced(case.function or case.operator, *case.build(make), **case.keyword)
 
 
 def _expected(case: Case, make: Maker) -> Tensor:
@@ -89,13 +90,14 @@ def _expected(case: Case, make: Maker) -> Tensor:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that an operator is in beta
-        exact = by_pytorch(case.operator, widened(list(case.build(make))), dict(case.keyword))
+        exact = twin(case.function or case.operator)(*widened(list(case.build(make))), **case.keyword)
     return exact.to(make.variant.dtype) if exact.is_floating_point() else exact
 
 
 def _judge(verdict: Verdict, what: str, run: Callable[[], Tensor], want: Tensor) -> None:
+    launches = fast_path.launch_count()
     try:
-        with logged() as lines:
+        with restride.record() as calls:
             got = run().cpu()
     except Exception as error:  # whatever a new chip raises is a finding
         if isinstance(error, Unsupported) and not isinstance(error, CompileFailed):
@@ -103,7 +105,9 @@ def _judge(verdict: Verdict, what: str, run: Callable[[], Tensor], want: Tensor)
         else:
             verdict.failures.append(f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
         return
-    if not (schedules := served_schedules(lines)):
+    if not (schedules := served_schedules(calls)) or (
+        fast_path.launch_count() == launches and REPLACED not in schedules
+    ):
         verdict.failures.append(f"{what}: no kernel of restride's ran")
     elif (got.shape, got.dtype) != (want.shape, want.dtype):
         verdict.failures.append(f"{what}: {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}")
@@ -115,7 +119,7 @@ def _judge(verdict: Verdict, what: str, run: Callable[[], Tensor], want: Tensor)
 
 
 def _overridden(program: Callable[[Maker], Tensor], device: torch.device) -> Verdict:
-    if not routing.can_override():
+    if not settings.can_override():
         return Verdict(refusals=["the drop-in needs torch 2.9"])
 
     def run() -> Tensor:
@@ -151,10 +155,10 @@ def _bad_index() -> Verdict:
 def _try_a_bad_index() -> None:
     device = detect.current_device()
     table, good, bad = (tensor.to(device) for tensor in (torch.ones(4, 8), torch.tensor([3]), torch.tensor([4])))
-    attempt("index_select", table, 0, good).cpu()
+    restride.index_select(table, 0, good).cpu()
     print(READY, flush=True)
     try:
-        attempt("index_select", table, 0, bad).cpu()
+        restride.index_select(table, 0, bad).cpu()
     except RuntimeError:
         print(NOTICED, flush=True)
 

@@ -1,1 +1,0 @@
-"""The ways into the engine: ATen overrides, direct calls and `explain`."""

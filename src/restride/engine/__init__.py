@@ -1,1 +1,0 @@
-"""One call, whichever way it came in: its arguments, its signature, its plan, and the check of its ids."""

@@ -1,0 +1,143 @@
+"""Our entries in PyTorch's dispatcher.
+
+Note [Entries stay]
+An entry is never taken out. Another thread may be in it, since the dispatcher has no lock against readers. Another
+library may have fetched it to fall back on. And Python goes on calling operators after its exit handlers have run.
+So an entry does not depend on the settings: it reads `settings.active` at each call, and passes the call on if
+that leaves it out. Switching on and off then changes a few flags.
+"""
+
+import warnings
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from restride.backends import detect
+from restride.errors import Unsupported
+from restride.integrations.above_autograd import above_autograd
+from restride.integrations.overrides import override
+from restride.ops import OPERATORS, Operator
+from restride.runtime import fast_path, private, settings
+from restride.runtime.fast_path import Place
+from restride.runtime.locks import Lock
+from restride.runtime.settings import Settings
+
+lock = Lock()
+
+
+class Entry:
+    """Our Python kernel at one place. Calling the entry calls the kernel beneath it."""
+
+    def __init__(self, place: Place, operator: Operator) -> None:
+        self.place, self.operator = place, operator
+        self.beneath = _fetched(place)
+        self.is_missing = self.beneath is None
+        self.is_retired = False  # a newer entry lies above it
+        self.top = ""  # how PyTorch describes the place's kernel until another library covers it
+
+    def register(self) -> None:
+        kernel = (above_autograd if self.place[1].startswith("Autograd") else override)(self)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self.unregister = private.register(*self.place, kernel)
+
+    def is_covered(self) -> bool:
+        return private.top_kernel(*self.place) != self.top
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if (beneath := self.beneath) is None:
+            raise Unsupported(f"PyTorch has no aten::{self.place[0]} for this device")
+        try:
+            result: Tensor = beneath.call_boxed(*args, **kwargs)  # with no global name, which may be gone at exit
+            return result
+        except RuntimeError as error:
+            if "has been invalidated" not in str(error):
+                raise
+        with lock:
+            if self.beneath is beneath:
+                self._fetch_again()
+        return self(*args, **kwargs)
+
+    def _fetch_again(self) -> None:
+        """The kernel beneath was another library's, and is gone. Python can fetch only the top one."""
+        if self.is_covered():
+            raise RuntimeError(
+                f"another library has moved its aten::{self.place[0]} from beneath restride's to above it, and only "
+                "restride's fast path can follow that. Install a C++20 compiler, or enable restride after that library."
+            )
+        self.unregister()
+        self.beneath = _fetched(self.place)
+        self.register()
+
+
+_entries: dict[Place, Entry] = {}
+_retired: list[Entry] = []
+
+
+def install(wanted: Settings | None) -> None:
+    """Make the dispatcher follow these settings. With None, every call is PyTorch's own."""
+    backend = wanted and detect.for_process(wanted.choice)
+    places = _places(backend.dispatch_key, wanted.operators) if wanted and backend else {}
+    with lock:
+        if places:
+            _enter(places)
+        with fast_path.switching(places, hash((wanted, backend))):
+            settings.active, detect.chosen = wanted, wanted.choice if wanted else None
+
+
+def withdraw() -> None:
+    """For the benchmark, whose peers must have nothing in front of them. No other thread or library may use one."""
+    with lock:
+        fast_path.take_down()
+        for entry in (*_entries.values(), *_retired):
+            entry.unregister()
+        _entries.clear()
+        _retired.clear()
+
+
+@lru_cache(maxsize=64)
+def _places(key: str, names: frozenset[str]) -> Mapping[Place, Operator]:
+    places: dict[Place, Operator] = {}
+    for operator in (OPERATORS[name] for name in names):
+        places |= {(name, key): operator for name in operator.overloads}
+        places |= {(name, f"Autograd{key}"): operator for name in operator.above_autograd}
+    return places
+
+
+def _enter(places: Mapping[Place, Operator]) -> None:
+    """Have an entry on top at each place, with the fast path in front of it if one can be built."""
+    if fast_path.open_once():
+        _retire(list(_entries))
+    elif fast_path.may_be_covered(places):
+        _retire([place for place, entry in _entries.items() if place in places and entry.is_covered()])
+    if places.keys() <= _entries.keys():
+        return
+    # All are made first, since registering one key changes what another falls back to.
+    new = [Entry(place, operator) for place, operator in places.items() if place not in _entries]
+    with fast_path.around([entry.place for entry in new if not entry.is_missing]) as is_fast:
+        for entry in new:
+            if is_fast and not entry.is_missing:
+                entry.beneath = _fetched(entry.place)  # the fast path's passage
+            entry.register()
+            _entries[entry.place] = entry
+    for entry in new:
+        entry.top = private.top_kernel(*entry.place)
+
+
+def _retire(places: list[Place]) -> None:
+    for place in places:
+        _retired.append(entry := _entries.pop(place))
+        entry.is_retired = True
+
+
+def _fetched(place: Place) -> Any:
+    """None on a new chip whose PyTorch has no such kernel yet."""
+    try:
+        return torch.library.get_kernel(f"aten::{place[0]}", place[1])
+    except RuntimeError as error:
+        if "no kernel" not in str(error):
+            raise
+    return None

@@ -1,0 +1,38 @@
+"""What the user has asked of the drop-in."""
+
+import sys
+from typing import NamedTuple
+
+import torch
+
+from restride.backends import detect
+from restride.ops import OPERATORS
+
+BY_DEFAULT = frozenset(name for name, operator in OPERATORS.items() if not operator.opt_in)
+
+
+class Settings(NamedTuple):
+    operators: frozenset[str] = BY_DEFAULT
+    min_bytes: int | None = None  # by default, each device's own
+    checks: bool = False
+    choice: detect.Choice = None
+    forced: bool = False  # of a direct call
+
+
+active: Settings | None = None  # what the dispatcher follows now
+
+_FORCED = [Settings(min_bytes=0, checks=checks, forced=True) for checks in (False, True)]
+
+
+def forced() -> Settings:
+    return _FORCED[active is not None and active.checks]
+
+
+def can_override() -> bool:
+    """The drop-in has to fetch PyTorch's kernels, which torch can from 2.9."""
+    return hasattr(torch.library, "get_kernel")
+
+
+def is_disabled() -> bool:
+    """Once Python is finalizing, it imports nothing, and so compiles nothing."""
+    return detect.is_set("RESTRIDE_DISABLE") or sys.is_finalizing()

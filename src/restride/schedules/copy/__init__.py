@@ -1,0 +1,1 @@
+"""Copies, and the tiles that other moves borrow from them."""

@@ -1,0 +1,134 @@
+"""Load a tile and store it. Most schedules of moves are these four kernels, and differ only in the tile's shape.
+
+`flat_move` suits any move. It counts all axes as one, so no lane idles: a (5, 7) copy in tiles of 16 takes elements
+0-15, 16-31 and 32-34, and finds each one's coordinates by a multiplication that stands for a division by 7.
+"""
+
+from math import prod
+
+import triton
+import triton.language as tl
+
+from restride.backends.profile import Backend
+from restride.codegen import Array, Coordinates, Ids, Step, Tiling, WindowAxis, kernel
+from restride.codegen.helpers import is_below, load_tile
+from restride.ir.arithmetic import power_dividing
+from restride.ir.nodes import Concat, Copy, Fill, Gather, Move, Node
+from restride.ir.views import VECTOR_BYTES
+from restride.schedules.tiles import flat, is_streaming
+
+
+def flat_move(node: Move, backend: Backend) -> Step:
+    step = move_step("flat_move", *flat(node, backend, peeled=True), backend)
+    return step.given(SCATTERED=lie_apart(node, backend))
+
+
+def lie_apart(node: Node, backend: Backend) -> bool:
+    """Whether neighbours share no sector of a source. Each thread then does better with one than with a vector."""
+    return any(view.strides[-1] * view.dtype.size >= backend.hardware.sector_bytes for view in node.views("source"))
+
+
+def move_step(name: str, node: Move, tiling: Tiling, backend: Backend) -> Step:
+    step = Step({Fill: fill, Copy: copy, Gather: gather, Concat: concat}[type(node)], node, tiling, alias=name)
+    if isinstance(node, Gather):
+        return step.given(STREAMING=is_streaming(prod(node.shape) * node.target.dtype.size, backend))
+    if isinstance(node, Concat) and tiling.vector_rows == "all":
+        return step.given(ALIGNMENT=concat_alignment(node))
+    return step
+
+
+def concat_alignment(node: Concat) -> int:
+    """Bytes that divide the address of every contiguous run of every source, and its place in the target."""
+    alignment = VECTOR_BYTES
+    for source, span in zip(node.sources, node.spans, strict=True):
+        steps = [*(s for s in source.strides if s != 1), *(end * source.strides[node.axis] for end in span)]
+        alignment = power_dividing(min(alignment, source.alignment), *(step * source.dtype.size for step in steps))
+    return alignment
+
+
+@kernel
+def fill(tile: Coordinates, target: Array, scalar: tl.tensor) -> None:
+    row, column = tile.rows(), tile.columns()
+    target.store(row, column, scalar, tile.mask(row, column))
+
+
+@kernel
+def copy(
+    tile: Coordinates,
+    target: Array,
+    source: Array,
+    windows: tuple[WindowAxis, ...],
+    scalar: tl.tensor | None,
+    SCATTERED: tl.constexpr,
+) -> None:
+    row, column = tile.rows(SCATTERED), tile.columns()
+    mask = tile.mask(row, column)
+    readable = mask
+    for window in windows:
+        position = tile.coordinate(window.axis, row, column)
+        if window.mode == "reversed":
+            position = window.length - 1 - position
+        elif window.mode == "constant":
+            position -= window.start
+            readable &= is_below(position, window.length)
+        else:
+            position = wrapped(position - window.start, window.length, window.mode)
+        source = source.at(position, window.axis)
+    values = source.load(row, column, readable if windows else None, None if scalar is None else scalar.to(source.type))
+    if windows and windows[-1].per_word > 1:
+        values = reverse_word(values, windows[-1].per_word, 8 * source.dtype.size // windows[-1].per_word)
+    target.store(row, column, values, mask, of=source.dtype)
+
+
+@kernel
+def gather(
+    tile: Coordinates, target: Array, source: Array, index: Ids, SCATTERED: tl.constexpr, STREAMING: tl.constexpr
+) -> None:
+    row, column = tile.rows(SCATTERED), tile.columns()
+    mask = tile.mask(row, column)
+    ids, _ = index.load(row, column)
+    values = source.at(ids).load(row, column, mask)
+    target.store(row, column, values, mask, streaming=STREAMING)
+
+
+@kernel
+def concat(
+    tile: Coordinates,
+    target: Array,
+    sources: tuple[Array, ...],
+    starts: tuple[tl.tensor, ...],
+    SCATTERED: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> None:
+    """Each element comes from the last source that starts at or before it, so cache lines are written whole."""
+    row, column = tile.rows(SCATTERED), tile.columns()
+    mask = tile.mask(row, column)
+    position = tile.coordinate(tile.axis, row, column)
+    pointers = sources[0].at(position).pointers(row, column)
+    for n in tl.static_range(1, len(sources)):
+        own = sources[n].at(position - starts[n]).pointers(row, column)
+        pointers = tl.where(position >= starts[n], own, pointers)
+    if ALIGNMENT:
+        pointers = tl.multiple_of(pointers, [ALIGNMENT, ALIGNMENT])  # which `where` forgets
+    target.store(row, column, load_tile(pointers, mask, None), mask, of=sources[0].dtype)
+
+
+@triton.jit
+def wrapped(position: tl.tensor, length: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    """The place inside the source that padding shows at `position`."""
+    if MODE == "reflect":
+        inside = length - 1 - tl.abs(length - 1 - tl.abs(position))
+    elif MODE == "replicate":
+        inside = tl.minimum(tl.maximum(position, 0), length - 1)
+    else:
+        inside = tl.where(position < 0, position + length, tl.where(position < length, position, position - length))
+    return inside
+
+
+@triton.jit
+def reverse_word(words: tl.tensor, count: tl.constexpr, bits: tl.constexpr) -> tl.tensor:
+    """The `count` elements of each word in the other order. The compiler makes byte permutations of it."""
+    result = tl.zeros_like(words)
+    for place in tl.static_range(count):
+        result |= ((words >> (place * bits)) & ((1 << bits) - 1)) << ((count - 1 - place) * bits)
+    return result

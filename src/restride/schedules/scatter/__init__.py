@@ -1,0 +1,1 @@
+"""Writing or reducing through an index. `choice.py` says which schedule takes what."""

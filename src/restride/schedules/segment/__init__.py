@@ -1,0 +1,1 @@
+"""Reductions and maps over entries that are sorted into segments."""

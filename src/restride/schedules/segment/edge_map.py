@@ -1,0 +1,63 @@
+"""A result with a row for each entry. Entries are taken in sorted order, so that a tile reads few rows by key.
+
+The gradient of edge weights is `edge_dot`: for edge e, the sum over the features of `grad[target[e]] * x[source[e]]`.
+`edge_map` is the same without the sum.
+"""
+
+import triton.language as tl
+
+from restride.codegen import Coordinates, Reducer, Step, Terms, Tiling, kernel
+from restride.codegen.helpers import multiple_of
+from restride.ir.arithmetic import power_above
+from restride.ir.nodes import EdgeMap
+from restride.ir.simplify import simplify
+from restride.ir.views import VECTOR_BYTES
+from restride.schedules.plan import Plan
+from restride.schedules.segment.gathered import sorted_arrays
+from restride.schedules.tiles import threads
+
+
+def plan_edge_map(plan: Plan, node: EdgeMap) -> None:
+    """A warp takes a row at a time, so that adding one up needs no shared memory."""
+    node, backend = simplify(node), plan.backend
+    rule, features = backend.rows, tuple(range(1, node.rank))
+    summed = tuple(axis for axis in features if not node.target.strides[axis])
+    columns = summed or features[-1:]
+    per_thread = VECTOR_BYTES // min(source.dtype.size for source in node.sources)
+    width = min(power_above(node.count(columns)), backend.warp_size * per_thread)
+    rows, height = tuple(range(node.rank - len(columns))), threads(backend, rule) * rule.depth * per_thread // width
+    tiling = Tiling(rows, columns, height, width, rule.warps, loops_over_columns=bool(summed), vector_rows="none")
+    plan.steps.append(Step(edge_dot if summed else edge_map, node, tiling, sorted_arrays(plan, node)))
+
+
+@kernel
+def edge_map(
+    tile: Coordinates, terms: Terms, reducer: Reducer, keys: tl.tensor, order: tl.tensor, neighbours: tl.tensor | None
+) -> None:
+    row, column = tile.rows(), tile.columns()
+    position, live = tile.coordinate(tile.axis, row), tile.has_row(row)
+    key = tl.load(keys + position, mask=live, other=0)
+    entry = tl.load(order + position, mask=live, other=0).to(tile.counter_type)
+    neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
+    mask = tile.within(live, column)
+    values = terms.gather(row, column, live, mask, entry, position, key, neighbour)
+    reducer.store(row, column, values, None, mask, at=entry)
+
+
+@kernel
+def edge_dot(
+    tile: Coordinates, terms: Terms, reducer: Reducer, keys: tl.tensor, order: tl.tensor, neighbours: tl.tensor | None
+) -> None:
+    row = tile.rows()
+    position, live = tile.coordinate(tile.axis, row), tile.has_row(row)
+    key = tl.load(keys + position, mask=live, other=0)
+    entry = tl.load(order + position, mask=live, other=0).to(tile.counter_type)
+    neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
+    total, done = reducer.fresh(tile.height, tile.width), tl.cast(0, tile.counter_type)
+    while done < tile.column_count:
+        column = multiple_of(done, tile.width) + tile.columns()
+        mask = live & (column < tile.column_count)
+        values = terms.gather(row, column, live, mask, entry, position, key, neighbour)
+        total = reducer.combine(total, reducer.where(mask, values))
+        done += tile.width
+    reducer.store(row, None, reducer.reduce(total, 1), None, live, at=entry)

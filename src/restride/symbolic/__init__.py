@@ -1,0 +1,1 @@
+"""Integer code, traced once on symbolic sizes into a formula that is plain data."""

@@ -1,0 +1,1 @@
+"""`restride tune`: the search for a device's tile rules and thresholds."""

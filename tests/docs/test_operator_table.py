@@ -1,0 +1,218 @@
+"""docs/operators.md says what the code does."""
+
+import itertools
+import re
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from catalogue import CATALOGUE
+from harness import DEVICE, ROOT, explain, ids, logged, outcome, rand
+
+import restride
+from restride.ops import OPERATORS
+
+DOCS = ROOT / "docs"
+ROWS = [
+    [cell.strip() for cell in line.split("|")[1:-1]]
+    for line in (DOCS / "operators.md").read_text().splitlines()
+    if line.startswith("| `")
+]
+aten = torch.ops.aten
+
+
+def quoted(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def expanded(pattern):
+    parts = [part.split(",") for part in re.split(r"[{}]", pattern)]
+    return map("".join, itertools.product(*parts))
+
+
+SERVED = {quoted(row[0])[0]: row[1:] for row in ROWS if not row[1].startswith("through")}
+ARRIVING = {name: quoted(row[1]) for row in ROWS if row[1].startswith("through") for name in quoted(row[0])}
+
+
+def test_it_lists_every_operator_with_its_overloads():
+    patterns = {name: quoted(row[0].partition(", only")[0]) for name, row in SERVED.items()}
+    listed = {name: {overload for pattern in own for overload in expanded(pattern)} for name, own in patterns.items()}
+    assert listed == {name: set(operator.overloads) for name, operator in OPERATORS.items()}
+    assert all(("only if" in SERVED[name][0]) == operator.opt_in for name, operator in OPERATORS.items())
+    aliases = {alias: [op.name] for op in OPERATORS.values() for alias in op.aliases if not alias.endswith("_")}
+    assert aliases == {name: through for name, through in ARRIVING.items() if name.isidentifier()}
+
+
+def test_only_the_overloads_with_a_gradient_of_ours_are_composites():
+    for operator in OPERATORS.values():
+        key = torch._C.DispatchKey.CompositeImplicitAutograd
+        found = [
+            name for name in operator.overloads if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
+        ]
+        assert tuple(found) == (operator.above_autograd if operator.is_composite else ())
+
+
+ARRIVALS = {
+    "take_along_dim": lambda x, i: x.take_along_dim(i[None], 1),
+    "embedding": lambda x, i: F.embedding(i, x),
+    "x[i]": lambda x, i: x[i],
+    "x[mask]": lambda x, i: x[x > 0],
+    "gather_backward": lambda x, i: aten.gather_backward(x, x, 0, i.expand(4, 4), False),
+    "x[i] = v": lambda x, i: x.__setitem__(i, x.new_ones(x.shape[1])),
+    "tile": lambda x, i: x.tile(2),
+    "x.repeat_interleave(counts)": lambda x, i: x.repeat_interleave(i + 1, 0),
+    "x.repeat_interleave(number)": lambda x, i: x.repeat_interleave(2, 0),
+    "rot90": lambda x, i: x.rot90(),
+    "contiguous": lambda x, i: x.T.contiguous(),
+    "reshape": lambda x, i: x.T.reshape(-1),
+}
+
+
+@pytest.mark.parametrize("name", ARRIVING)
+def test_what_arrives_through_another(name):
+    function, arguments = ARRIVALS.get(name) or (lambda x, i: getattr(torch, name)([x, x])), (rand(4, 4), ids(4, 4))
+    with restride.use(min_bytes=0), logged(copies=True) as lines:
+        function(*arguments)
+    assert [line.partition(":")[0] for line in lines] == ARRIVING[name]
+    assert not any("pytorch" in line for line in lines)
+
+
+def index(*shape, dtype=torch.int64):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+# Calls on one tensor of four axes. Between them and the inputs below they reach all that the operator can.
+SWEEPS = {
+    "gather": [lambda x, d=d: x.gather(d, index(*x.shape)) for d in (0, 3)]
+    + [lambda x: x.gather(2, index(*x.shape[:3], 1).expand(x.shape))]
+    + [lambda x: x[0, 0].gather(0, index(4 * x.shape[2], 1).expand(-1, x.shape[3]))],
+    "index_select": [lambda x, d=d: x.index_select(d, index(4 * x.shape[d])) for d in (0, 2, 3)],
+    "index": [
+        lambda x: x[:, :, index(4 * x.shape[2])],
+        lambda x: x[..., index(999)],
+        lambda x: x[index(*x.shape, dtype=torch.bool)],
+    ],
+    "take": [lambda x: x.take(index(*x.shape)), lambda x: x[0, 0, 0].take(index(99, 999)[:, 1:])],
+    "masked_select": [lambda x: x.masked_select(index(1, dtype=torch.bool))],
+    "masked_scatter": [lambda x: x.masked_scatter(index(1, dtype=torch.bool), x[0, 0, 0])],
+    "cat": [lambda x, n=n, d=d: torch.cat([x] * n, d) for n in (1, 2, 40) for d in (0, 3)],
+    "repeat": [lambda x: x.repeat(2, 1, 1, 1)],
+    "repeat_interleave": [lambda x: torch.repeat_interleave(index(99), output_size=9)],
+    "flip": [lambda x, d=d: x.flip(d) for d in (0, 3)],
+    "roll": [lambda x, d=d: x.roll(1, d) for d in (0, 3)],
+    "pixel_shuffle": [lambda x, n=n: torch.pixel_shuffle(x, n) for n in (1, 2)],
+    "pixel_unshuffle": [lambda x, n=n: torch.pixel_unshuffle(x[..., :2, :2] if n > 1 else x, n) for n in (1, 2)],
+    "channel_shuffle": [lambda x: torch.channel_shuffle(x, 2)],
+    "pad": [lambda x, mode=mode: F.pad(x, (1, 1, 0, 0), mode) for mode in ("constant", "reflect")],
+    "pad_backward": [lambda x, n=n: aten.replication_pad2d_backward(x, x[:, :, n:], (0, 0, n, 0)) for n in (1, 40)],
+    "clone": [lambda x, n=n: x.expand(n, *x.shape).contiguous() for n in (1, 2)],
+    "copy_": [lambda x, n=n: x.new_empty(n, *x.shape).copy_(x) for n in (1, 2)],
+}
+OF_OTHER_BACK_ENDS = ("row_loop_gather", "tiled_gather", "tiled_atomic_scatter", "persistent_move")
+STEPS = {"block_sort_ids": "sorted_gather", "mask_count": "", "mask_scan": ""}
+
+
+def inputs():
+    for shape, dtype in itertools.product(
+        [(8, 4, 128, 127), (4, 8, 200_000, 512), (8, 4, 64, 3)], [torch.uint8, torch.float32, torch.complex128]
+    ):
+        x = torch.empty(shape, dtype=dtype, device="meta")
+        yield from (
+            x,
+            x.mT.contiguous().mT,
+            x.contiguous(memory_format=torch.channels_last),
+            x[..., 1:],
+            x[:1].expand(shape),
+        )
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_the_schedules(name):
+    listed = SERVED[name][1]
+    found = {step for entry in CATALOGUE.values() if entry.operator == name for step in entry.schedule.split("+")}
+    with restride.use(include=name), mock.patch.object(explain, "_described", lambda *_: ()):
+        for function, x in itertools.product(SWEEPS.get(name, ()), inputs()):
+            if x.dtype != torch.uint8 or name != "pad_backward":
+                found |= set(
+                    "+".join(
+                        re.findall(rf"^(?:{name}: |  if served +)([\w+]+)$", restride.explain(function, x), re.M)
+                    ).split("+")
+                )
+    found = {STEPS.get(step, step) for step in found} - {"", *OF_OTHER_BACK_ENDS}
+    if "scatters" in listed:
+        of_scatters = quoted(
+            (DOCS / "architecture.md").read_text().partition("All scatters share")[2].partition("## ")[0]
+        )
+        assert found & set(of_scatters)
+        found -= {*of_scatters, "flat_move"}  # which copies the base
+    assert found == set(quoted(listed))
+
+
+def complex_product(name):
+    z, i = rand(4, dtype=torch.complex64), ids(4, 4)
+    return z.scatter(0, i, z, reduce="multiply") if name == "scatter" else getattr(z, name)(0, i, z, "prod")
+
+
+def copying(name, source, target=None):
+    return source.clone() if name == "clone" else (torch.empty_like(source) if target is None else target).copy_(source)
+
+
+def between_devices(name):
+    if DEVICE == "cpu":
+        pytest.skip("the interpreter has one device")
+    return rand(4, device="cpu").copy_(rand(8)[::2])
+
+
+def emptied(name):
+    x = rand(2, 3)
+    return F.pad(x, (-2, -1)) if name == "pad" else aten.reflection_pad1d_backward(x[:, :0], x, (-2, -1))
+
+
+def by_bytes(name):
+    x, mask = rand(4), [ids(2, 4).byte()]
+    return aten.index(x, mask) if name == "index" else x.index_put(mask, x[0])
+
+
+REFUSALS = {
+    "a uint8 mask": by_bytes,
+    "`out=` with a mask that is packed": lambda _: aten.index.Tensor_out(rand(4), [rand(4) > 0], out=rand(0)),
+    "`out=`": lambda _: torch.masked_select(rand(4), rand(4) > 0, out=rand(0)),
+    "a complex product": complex_product,
+    "one CPU value under a mask, which is `masked_fill`": lambda _: rand(4).index_put_([rand(4) > 0], torch.ones(())),
+    "a conversion to or from a storage-only dtype, such as an 8-bit float": lambda _: torch.cat(
+        [rand(4)], out=rand(4).to(torch.float8_e5m2)
+    ),
+    "no counts, or an `output_size` of 0": lambda _: torch.repeat_interleave(ids(1, 3), output_size=0),
+    "an empty tensor": lambda _: torch.channel_shuffle(rand(0, 4, 2), 2),
+    "a shuffle that moves nothing": lambda _: torch.channel_shuffle(rand(3, 4, 2), 4),
+    "a pad that empties an axis": emptied,
+    "circular padding under a transform or a dispatch mode": lambda _: torch.func.grad(
+        lambda x: F.pad(x, (1, 1), "circular").sum()
+    )(rand(2, 3)),
+    "a plain copy": lambda name: copying(name, rand(4, 3).T),
+    "a lazily conjugated or negated tensor": lambda name: copying(name, rand(8, dtype=torch.complex64).conj()[::2]),
+    "a copy between devices": between_devices,
+    "a cast from floats to integers, to bool, or between real and complex": lambda name: copying(
+        name, rand(8)[::2], ids(2, 4)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+@pytest.mark.parametrize(
+    ("name", "case"), [(name, case) for name, row in SERVED.items() for case in row[2].split("; ") if case]
+)
+def test_what_goes_back(name, case):
+    want = outcome(lambda: torch.manual_seed(0) and REFUSALS[case](name))  # PyTorch lacks some of these on some devices
+    with restride.use(min_bytes=0, include=name), logged(copies=True) as lines:
+        got = outcome(lambda: torch.manual_seed(0) and REFUSALS[case](name))
+    own = [line for line in lines if line.startswith(f"{name}: ")]
+    if case == "`out=`":  # an overload that has no override
+        assert not own and torch.equal(got, want)
+    else:
+        assert own and all(": pytorch" in line for line in own) and type(got) is type(want)
+
+
+def test_no_refusal_is_left_out():
+    assert {case for row in SERVED.values() for case in row[2].split("; ") if case} == set(REFUSALS)

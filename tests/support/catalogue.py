@@ -1,0 +1,383 @@
+"""A small call for each way through the schedules. Several test files walk this list."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from harness import check_move, check_sum, check_write, ids, profile, rand
+
+import restride
+from restride.backends.profile import RowTiles, Tile
+from restride.integrations.twins import twin
+from restride.ops import OPERATORS
+
+BF16, F32, I32, U8, BOOL = torch.bfloat16, torch.float32, torch.int32, torch.uint8, torch.bool
+NO_ATOMICS = {"atomic_types": frozenset()}
+SORTED = {**NO_ATOMICS, "max_index_scan_entries": 0, "max_pairwise_length": 0}
+TINY_CACHE = {"cache_bytes": 4096}
+TINY_RADIX = {"max_rank_sort_entries": 0, "radix": Tile(warps=1, depth=2), "max_digit_bits": 1}
+SHORT_GROUPS = {**TINY_CACHE, "radix": Tile(warps=1, depth=2)}
+LINES = {"min_block_sort_entries": 0, "block_sort": Tile(warps=2, depth=2)}
+PIECES = {**LINES, "block_sort_length": 32, "line_bytes": 1}
+QUEUED = {"min_queue_length": 0, "samples": 32}
+BY_ROW = {"row_block": 32, "gather_tiles": Tile(warps=1, depth=4)}
+ROW_TILES = {"atomic_tiles": RowTiles(rows=4, doubled_from=64, columns=32, warps=1)}
+FAT = {"persistent_block": 256, "busy_programs": 3}
+IN_SCRATCH = {"max_index_scan_entries": 0, "max_pairwise_length": 0}
+ROUTES = {
+    "default": {},
+    "atomics": {**IN_SCRATCH, **QUEUED},
+    "no_atomics": {**NO_ATOMICS, **LINES},
+    "sorted": {**SORTED, "chunk_length": 8},
+}
+UNORDERED = ("scatter", "index_copy", "put")
+MOVES = ("index_fill", "masked_scatter")  # of the operators that update
+STOCK = {
+    "gather_reduce": lambda *arguments: fused(*arguments),
+    "cat": torch.cat,
+    "repeat_interleave": lambda counts, size: torch.repeat_interleave(counts, output_size=size),
+    "pad_backward": lambda grad, source, pads, name: getattr(torch.ops.aten, f"{name}_backward")(grad, source, pads),
+}
+
+
+class Entry(NamedTuple):
+    schedule: str
+    operator: str
+    build: Callable  # takes makers of values and of ids, so that a caller can choose the device
+    limits: dict = {}  # noqa: RUF012
+    in_place: bool = False
+    keyword: dict = {}  # noqa: RUF012
+    deterministic: bool = False
+
+    def arguments(self, **device):
+        return self.build(lambda *s, **k: rand(*s, **k, **device), lambda *s, **k: ids(*s, **k, **device))
+
+    @property
+    def function(self):
+        name = self.operator + "_" * self.in_place
+        return partial(STOCK.get(name) or twin(name), **self.keyword)
+
+    @property
+    def index_position(self):
+        if self.operator in ("index", "take", "index_put", "put", "embedding_dense_backward"):
+            return 1
+        return 2 if self.operator.startswith(("gather", "index_", "scatter")) else None
+
+    def check(self, arguments, schedule=None, **limits):
+        """Run under the entry's limits, and compare in the way that suits the operator."""
+        check = check_sum
+        if self.operator in MOVES or not (OPERATORS[self.operator].updates_first or "backward" in self.operator):
+            check = check_move
+        elif self.operator in UNORDERED and isinstance(arguments[-1], torch.Tensor):
+            check = partial(check_write, last_wins=self.deterministic)
+        torch.use_deterministic_algorithms(self.deterministic)
+        with profile(**self.limits, **limits):
+            check(self.function, *arguments, schedule=schedule)
+
+
+def rows(bound, count, width, dtype=torch.float32, *more):
+    return lambda r, i: (r(bound, width, dtype=dtype), 0, i(bound, count), r(count, width, dtype=dtype), *more)
+
+
+def elements(lines, bound, count, dtype=torch.float32, *more):
+    return lambda r, i: (r(lines, bound, dtype=dtype), 1, i(bound, lines, count), r(lines, count, dtype=dtype), *more)
+
+
+def columns(lines, bound, count, dtype=torch.float32, *more):
+    return lambda r, i: (r(lines, bound, dtype=dtype), 1, i(bound, count), r(lines, count, dtype=dtype), *more)
+
+
+RADIX = "radix_histogram+radix_scan+radix_scatter"
+ALONE = {"include_self": False}
+SEGMENTS, SCANNED, SPARES = (
+    "make_keys+rank_sort+segment_offsets+segmented_reduce",
+    "make_keys+rank_sort+segment_offsets+segmented_scan",
+    "sample_hot_lines+atomic_scatter+merge_private_bins",
+)
+MASKED, EXPANDED = "mask_count+mask_scan+compact", "mask_count+mask_scan+expand"
+CONTIGUOUS = {"memory_format": torch.contiguous_format}
+SMALL_GROUPS = {
+    "compact": Tile(warps=1, depth=2),
+    "mask_count": Tile(warps=1, depth=4),
+    "mask_scan": Tile(warps=1, depth=1),
+}
+
+CATALOGUE = {
+    "strided_vectors": Entry("flat_move", "repeat", lambda r, i: (r(5, 40), (13, 3))),
+    "strided_scalars": Entry("flat_move", "index_select", lambda r, i: (r(9, 47), 0, i(9, 60))),
+    "strided_lookup_vectors": Entry("flat_move", "index_select", lambda r, i: (r(9, 20), 0, i(9, 160, dtype=I32))),
+    "strided_apart": Entry("flat_move", "repeat", lambda r, i: (r(300, 9)[:, 0], (5,))),
+    "strided_join": Entry("flat_move", "cat", lambda r, i: ([r(50, n) for n in (13, 64, 3)], 1)),
+    "rows": Entry("row_gather", "index_select", lambda r, i: (r(3, 9, 256, dtype=BF16), 1, i(9, 21))),
+    "slabs": Entry("blocked_gather", "index_select", lambda r, i: (r(2, 20, 104), 1, i(20, 70)), TINY_CACHE),
+    "slabs_per_element": Entry("blocked_gather", "gather", lambda r, i: (r(20, 104), 0, i(20, 40, 104)), TINY_CACHE),
+    "ordered": Entry(
+        "block_sort_ids+sorted_gather", "index_select", lambda r, i: (r(30, 240), 0, i(30, 150)), SHORT_GROUPS
+    ),
+    "ordered_two_indices": Entry(
+        "block_sort_ids+sorted_gather", "index", lambda r, i: (r(5, 6, 128), [i(5, 130), i(6, 130)]), SHORT_GROUPS
+    ),
+    "repeated": Entry("broadcast_copy", "repeat", lambda r, i: (r(30, 64), (5, 1)), TINY_CACHE),
+    "transposing": Entry("tiled_transpose", "repeat", lambda r, i: (r(72, 136, dtype=BF16).T, (2, 1))),
+    "transposing_join": Entry("tiled_transpose", "cat", lambda r, i: ([r(72, n).T for n in (40, 24, 80)], 0)),
+    "staged_last_axis": Entry("shared_memory_gather", "gather", lambda r, i: (r(3, 20, 100), 2, i(100, 3, 19, 300))),
+    "staged_shared_index": Entry(
+        "shared_memory_gather", "index_select", lambda r, i: (r(20, 512, dtype=BF16), 1, i(512, 256))
+    ),
+    "staged_outer_axis": Entry("shared_memory_gather", "gather", lambda r, i: (r(2, 40, 70), 1, i(40, 2, 90, 70))),
+    "table_vectors": Entry("batched_concat", "cat", lambda r, i: ([r(n % 5 * 9 + 1, 64) for n in range(40)], 0)),
+    "table_inner_axis": Entry("batched_concat", "cat", lambda r, i: ([r(3, n % 7 + 7, 5) for n in range(40)], 1)),
+    "converting": Entry("flat_move", "cat", lambda r, i: ([r(40, 30, dtype=BF16), i(9, 50, 30), r(3, 30)], 0)),
+    "real_into_complex": Entry("flat_move", "cat", lambda r, i: ([r(40, 30), r(9, 30, dtype=torch.complex64)], 0)),
+    "interleaved": Entry(
+        "interleaved_concat", "cat", lambda r, i: ([r(70, n % 3 + 1, dtype=BF16) for n in range(50)], 1)
+    ),
+    "interleaved_stack": Entry(
+        "interleaved_concat", "cat", lambda r, i: ([r(300, 1, dtype=BF16) for _ in range(6)], 1)
+    ),
+    "two_indices": Entry("row_gather", "index", lambda r, i: (r(5, 6, 128), [i(5, 7, 1), i(6, 4)])),
+    "staged_pairs": Entry("shared_memory_gather", "index", lambda r, i: (r(20, 9, 9), [None, i(9, 45), i(9, 45)])),
+    "slabs_two_indices": Entry(
+        "blocked_gather", "index", lambda r, i: (r(4, 5, 104), [i(4, 70), i(5, 70)]), TINY_CACHE
+    ),
+    "flat_index": Entry("flat_move", "take", lambda r, i: (r(9, 20).T, i(180, 30, 50))),
+    "transposing_short_axes": Entry(
+        "tiled_transpose",
+        "clone",
+        lambda r, i: (r(8, 8, 3, 8, 8, dtype=BF16).permute(4, 3, 2, 1, 0),),
+        keyword=CONTIGUOUS,
+    ),
+    "transposing_pixels": Entry(
+        "tiled_transpose", "clone", lambda r, i: (r(70, 90, 3, dtype=U8).transpose(0, 1),), keyword=CONTIGUOUS
+    ),
+    "transposing_ragged": Entry(
+        "tiled_transpose", "clone", lambda r, i: (r(461, 233, dtype=U8).T,), keyword=CONTIGUOUS
+    ),
+    "transposing_pieced": Entry(
+        "tiled_transpose", "clone", lambda r, i: (r(3, 250, 65, dtype=U8).mT,), keyword=CONTIGUOUS
+    ),
+    "unaligned": Entry(
+        "unaligned_move", "pad", lambda r, i: (r(11, 20, 43, dtype=BF16), (1, 2, -1, 2), "constant", 1.5)
+    ),
+    "unaligned_rows": Entry("unaligned_move", "index_select", lambda r, i: (r(9, 123, dtype=U8), 0, i(9, 46))),
+    "reversed_words": Entry("flat_move", "flip", lambda r, i: (r(9, 5, 200, dtype=U8), (0, 2))),
+    "rolled_vectors": Entry("flat_move", "roll", lambda r, i: (r(3, 7, 9, 16), (-3, 4), (1, 2))),
+    "padded": Entry("flat_move", "pad", lambda r, i: (r(3, 20, 30, dtype=BF16), (1, 2, -1, 3), "constant", 1.5)),
+    "padded_vectors": Entry("flat_move", "pad", lambda r, i: (r(3, 20, 32), (4, 8, 2, 1), "constant", -1.0)),
+    "reflected": Entry("flat_move", "pad", lambda r, i: (r(3, 20, 30), (3, 2, -1, 3), "reflect")),
+    "replicated": Entry("flat_move", "pad", lambda r, i: (r(3, 20, 30), (3, 2, -1, 3), "replicate")),
+    "folded": Entry(
+        "window_sum", "pad_backward", lambda r, i: (r(9, 8, 25), r(9, 4, 20), (3, 2, 2, 2), "reflection_pad2d")
+    ),
+    "folded_edges": Entry(
+        "window_sum",
+        "pad_backward",
+        lambda r, i: (r(9, 8, 21, dtype=BF16), r(9, 6, 20, dtype=BF16), (2, -1, 1, 1), "replication_pad2d"),
+    ),
+    "folded_unaligned": Entry(
+        "window_sum",
+        "pad_backward",
+        lambda r, i: (r(11, 23, 47, dtype=BF16), r(11, 21, 43, dtype=BF16), (3, 1, 1, 1), "reflection_pad2d"),
+    ),
+    "folded_transposing": Entry(
+        "window_sum", "pad_backward", lambda r, i: (r(2, 70, 40).mT, r(2, 40, 66), (3, 1), "reflection_pad1d")
+    ),
+    "packed": Entry(MASKED, "masked_select", lambda r, i: (r(50, 90).T, r(90, 50, dtype=BOOL)), SMALL_GROUPS),
+    "packed_rows": Entry(MASKED, "masked_select", lambda r, i: (r(50, 3, 256), r(50, 1, 1, dtype=BOOL))),
+    "unpacked": Entry(EXPANDED, "masked_scatter", lambda r, i: (r(30, 90), r(30, 90, dtype=BOOL), r(2700))),
+    "unpacked_rows": Entry(
+        EXPANDED, "masked_scatter", lambda r, i: (r(50, 128), r(50, 1, dtype=BOOL), r(6400)), {}, True
+    ),
+    "whole_rows": Entry("row_loop_gather", "index_select", lambda r, i: (r(2, 9, 200), 1, i(9, 5)), BY_ROW),
+    "whole_rows_two_indices": Entry(
+        "row_loop_gather", "index", lambda r, i: (r(5, 6, 7), [i(5, 3, 1), i(6, 2)]), BY_ROW
+    ),
+    "tiles": Entry("tiled_gather", "index_select", lambda r, i: (r(11, 30, dtype=BF16), 1, i(30, 45)), BY_ROW),
+    "fat": Entry("persistent_move", "cat", lambda r, i: ([r(n, 7) for n in (50, 3, 64)], 0), FAT),
+    "fat_vectors": Entry("persistent_move", "repeat", lambda r, i: (r(5, 40), (3, 3)), FAT),
+    "atomic_tiles": Entry("flat_move+tiled_atomic_scatter", "index_add", rows(7, 30, 47), ROW_TILES),
+    "atomic_tiles_in_scratch": Entry(
+        "flat_move+tiled_atomic_scatter+finalize", "index_reduce", rows(7, 70, 24, BF16, "amin"), ROW_TILES | IN_SCRATCH
+    ),
+    "runs": Entry("run_length_decode", "repeat_interleave", lambda r, i: (i(1, 900) + 3, 2700)),
+    "atomics_rows": Entry("flat_move+atomic_scatter", "index_add", rows(7, 90, 32)),
+    "atomics_per_element": Entry(
+        "atomic_scatter", "scatter_add", lambda r, i: (r(9, 8), 1, i(8, 9, 70), r(9, 70)), {}, True
+    ),
+    "atomics_in_scratch": Entry("flat_move+atomic_scatter+finalize", "scatter_add", elements(9, 8, 70, BF16)),
+    "atomics_mean": Entry("flat_move+atomic_scatter+finalize", "index_reduce", rows(9, 70, 8, F32, "mean"), IN_SCRATCH),
+    "atomics_ordered": Entry(
+        "flat_move+atomic_scatter+finalize", "scatter_reduce", elements(3, 40, 70, F32, "amax"), keyword=ALONE
+    ),
+    "spares_rows": Entry(SPARES, "index_add", rows(90, 300, 16), QUEUED, True),
+    "spares_per_element": Entry(
+        f"flat_move+{SPARES}+finalize", "scatter_reduce", elements(2, 70, 600, torch.float64, "amin"), QUEUED
+    ),
+    "spares_flat_index": Entry(
+        SPARES, "put", lambda r, i: (r(9, 20)[1:, 2:], i(144, 3, 90), r(3, 90), True), QUEUED, True
+    ),
+    "writes_rows": Entry("flat_move+scatter_store", "index_copy", rows(90, 70, 24, BF16)),
+    "writes_sampled": Entry("sample_hot_lines+scatter_store", "scatter", elements(2, 4, 70), QUEUED, True),
+    "writes_sampled_rows": Entry("sample_hot_lines+scatter_store", "index_copy", rows(5, 70, 24), QUEUED, True),
+    "atomics_in_slabs": Entry(
+        "atomic_scatter", "scatter_add", lambda r, i: (r(20, 96), 0, i(20, 30, 96), r(30, 96)), TINY_CACHE, True
+    ),
+    "writes_of_a_number": Entry(
+        "flat_move+scatter_store", "index_fill", lambda r, i: (r(30, 16, dtype=BF16), 0, i(30, 9), 2.5)
+    ),
+    "owners_few": Entry("index_scan_scatter", "index_add", rows(30, 20, 24, BF16), {}, True),
+    "owners_many": Entry("flat_move+index_scan_scatter", "index_add", rows(2, 40, 300, BF16)),
+    "owners_amax": Entry("flat_move+index_scan_scatter", "index_reduce", rows(5, 30, 40, F32, "amax"), keyword=ALONE),
+    "owners_last_write": Entry("index_scan_scatter", "index_copy", rows(9, 20, 24), {}, True, deterministic=True),
+    "pairwise_mean": Entry(
+        "flat_move+pairwise_scatter", "scatter_reduce", elements(9, 5, 7, F32, "mean"), keyword=ALONE
+    ),
+    "pairwise": Entry(
+        "pairwise_scatter",
+        "scatter_add",
+        lambda r, i: (r(70, 12, dtype=BF16), 1, i(12, 70, 8), r(70, 8, dtype=BF16)),
+        {},
+        True,
+    ),
+    "pairwise_rows": Entry(
+        "flat_move+pairwise_scatter",
+        "scatter_add",
+        lambda r, i: (r(9, 4, 24, dtype=BF16), 1, i(4, 9, 6, 1).expand(9, 6, 24), r(9, 6, 24, dtype=BF16)),
+    ),
+    "segments_dense": Entry(SEGMENTS, "index_add", rows(9, 50, 72, BF16), SORTED),
+    "segments_sparse": Entry(SEGMENTS, "index_add", rows(60, 40, 47), SORTED, True),
+    "segments_in_chunks": Entry(
+        f"make_keys+{RADIX}+segment_offsets+partial_reduce+segmented_reduce",
+        "index_add",
+        rows(3, 200, 256),
+        {**SORTED, **TINY_RADIX, "chunk_length": 8},
+    ),
+    "segments_transposed": Entry(
+        "make_keys+rank_sort+segment_offsets+partial_reduce+segmented_reduce",
+        "index_add",
+        lambda r, i: (r(5, 40), 0, i(5, 70), r(40, 70).T),
+        {**SORTED, **TINY_CACHE, "chunk_length": 8},
+    ),
+    "segments_per_element": Entry(SEGMENTS, "scatter_add", lambda r, i: (r(5, 30), 1, i(30, 5, 20), r(5, 20)), SORTED),
+    "segments_product": Entry(SEGMENTS, "index_reduce", rows(20, 50, 24, F32, "prod"), SORTED, keyword=ALONE),
+    "segments_last_write": Entry(SEGMENTS, "index_copy", rows(20, 50, 24), SORTED, deterministic=True),
+    "segments_two_indices": Entry(
+        f"flat_move+{SEGMENTS}",
+        "index_put",
+        lambda r, i: (r(5, 8, 6), [i(5, 7, 1), None, i(6, 4)], r(7, 4, 8), True),
+        SORTED,
+    ),
+    "segments_onto_zeros": Entry(
+        SEGMENTS,
+        "embedding_dense_backward",
+        lambda r, i: (r(3, 9, 32, dtype=BF16), i(12, 3, 9), 12, 2, True),
+        SORTED,
+    ),
+    "lines": Entry("fiber_sort_scatter", "scatter_add", elements(3, 90, 50, BF16), LINES),
+    "lines_to_one_place": Entry("fiber_sort_scatter", "scatter_add", elements(9, 1, 20), LINES),
+    "lines_mean": Entry("fiber_sort_scatter", "scatter_reduce", elements(9, 12, 16, F32, "mean"), LINES, True, ALONE),
+    "lines_last_write": Entry(
+        "flat_move+fiber_sort_scatter", "scatter", elements(5, 200, 30), LINES, deterministic=True
+    ),
+    "pieces": Entry("flat_move+block_sort_scatter", "scatter_add", elements(2, 40, 150), PIECES),
+    "pieces_ordered": Entry(
+        "flat_move+block_sort_scatter+finalize", "scatter_reduce", elements(2, 9, 70, BF16, "amax"), PIECES
+    ),
+    "pieces_written": Entry("block_sort_scatter", "scatter", elements(2, 90, 150), PIECES, True),
+    "pieces_of_one_line": Entry(
+        "block_sort_scatter", "index_add", lambda r, i: (r(40), 0, i(40, 150), r(150)), PIECES, True
+    ),
+    "segments_by_column": Entry(SEGMENTS, "index_add", columns(6, 100, 50), SORTED),
+    "segments_by_column_in_chunks": Entry(
+        "make_keys+rank_sort+segment_offsets+partial_reduce+segmented_reduce",
+        "index_add",
+        columns(8, 4, 140),
+        {**SORTED, "chunk_length": 8},
+    ),
+    "scanned_amin": Entry(SCANNED, "index_reduce", columns(16, 20, 30, F32, "amin"), SORTED, keyword=ALONE),
+    "scanned_last_write": Entry(SCANNED, "index_copy", columns(16, 20, 30, BF16), SORTED, deterministic=True),
+    "scanned": Entry(SCANNED, "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),
+    "scanned_to_one_place": Entry(SCANNED, "index_add", columns(17, 1, 20), SORTED),
+    "scanned_per_line": Entry(
+        SCANNED,
+        "scatter_add",
+        lambda r, i: (r(16, 2, 9, dtype=BF16), 2, i(9, 2, 24).expand(16, 2, 24), r(16, 2, 24, dtype=BF16)),
+        SORTED,
+        True,
+    ),
+}
+
+
+def fused(x, source, target, size, weight, reduce, function=restride.gather_reduce):
+    """The result and the gradients, for a seeded gradient of the result."""
+    inputs = [None if one is None else one.detach().requires_grad_() for one in (x, weight)]
+    result = function(inputs[0], source, target, size, inputs[1], reduce)
+    grad = torch.randint(-4, 5, result.shape, generator=torch.Generator().manual_seed(0)).to(result)
+    return result, *torch.autograd.grad(result, [one for one in inputs if one is not None], grad)
+
+
+def edges(rows, count, size, features, leading, dtype=F32, reduce="sum"):
+    """With no `rows` there is no source, and with no `leading` axes no weight."""
+    return lambda r, i: (
+        r(rows or count, *features, dtype=dtype),
+        i(rows, count) if rows else None,
+        i(size, count),
+        size,
+        None if leading is None else r(count, *features[:leading], dtype=dtype),
+        reduce,
+    )
+
+
+# The schedules are those of all the steps, forward and backward, in any order.
+KEPT, SHORT_CHUNKS = "make_keys+rank_sort+segment_offsets+segmented_reduce", {"chunk_length": 8}
+FUSED = {
+    "fused_rows": Entry(f"{KEPT}+permute_ids+edge_dot", "gather_reduce", edges(9, 40, 7, (256,), 0)),
+    "fused_slabs": Entry(
+        f"make_keys+{RADIX}+segment_offsets+permute_ids+flat_move+partial_reduce+segmented_reduce+edge_dot",
+        "gather_reduce",
+        edges(20, 81, 3, (104,), 0, F32, "mean"),
+        TINY_CACHE | TINY_RADIX | SHORT_CHUNKS,
+    ),
+    "fused_heads": Entry(
+        f"{KEPT}+permute_ids+flat_move+edge_dot", "gather_reduce", edges(9, 24, 5, (2, 64), 1, BF16, "amax")
+    ),
+    "fused_narrow_heads": Entry(
+        f"{KEPT}+permute_ids+partial_reduce+edge_dot",
+        "gather_reduce",
+        edges(6, 60, 2, (3, 4), 1, F32, "amin"),
+        SHORT_CHUNKS,
+    ),
+    "fused_odd": Entry(f"{KEPT}+permute_ids+edge_dot", "gather_reduce", edges(9, 40, 12, (3, 5), 0, torch.float16)),
+    "fused_numbers": Entry(f"{KEPT}+permute_ids+edge_map", "gather_reduce", edges(9, 40, 12, (), 0)),
+    "fused_segments": Entry(f"{KEPT}+edge_map+edge_dot", "gather_reduce", edges(None, 20, 6, (320,), 0, BF16)),
+    "fused_unweighted": Entry(f"{KEPT}+edge_map", "gather_reduce", edges(None, 20, 6, (47,), None, F32, "amax")),
+}
+
+# Too large to run everywhere. They are compiled, since a profile's largest tiles show only at such sizes.
+FULL_SIZE = {
+    "long_rows": Entry("", "index_select", lambda r, i: (r(9, 20_000), 0, i(9, 50))),
+    "long_lines": Entry("", "gather", lambda r, i: (r(9, 8192), 1, i(8192, 9, 8192))),
+    "long_join": Entry("", "cat", lambda r, i: ([r(300, 256) for _ in range(4)], 0)),
+    "long_sum": Entry("", "index_add", rows(9, 4096, 4096)),
+    "wide_transpose": Entry("", "clone", lambda r, i: (r(512, 512, dtype=BF16).T,), keyword=CONTIGUOUS),
+}
+
+# Which operands get stride 0, and on which axes. Loads then shrink, and tile shapes that only happened
+# to agree no longer do.
+BROADCASTS = [(who, axes) for who in ("index", "data", "both") for axes in ("all", "outer", "last")]
+
+
+def broadcast(entry, arguments, who, axes):
+    def change(value, is_index):
+        if isinstance(value, list):
+            return [change(item, is_index) for item in value]
+        if not isinstance(value, torch.Tensor) or who == ("data" if is_index else "index"):
+            return value
+        *outer, last = value.stride()
+        return value.as_strided(value.shape, [*(s * (axes == "last") for s in outer), last * (axes == "outer")])
+
+    return [
+        value if entry.in_place and n == 0 else change(value, n == entry.index_position)
+        for n, value in enumerate(arguments)
+    ]

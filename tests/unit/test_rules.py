@@ -1,0 +1,81 @@
+"""The schedules' rules for speed, each on both sides. Nothing runs: the catalogue checks the schedules' results."""
+
+import pytest
+import torch
+from harness import steps_of
+
+from restride.backends import shipped
+
+F32, BF16, I64 = torch.float32, torch.bfloat16, torch.int64
+
+
+def meta(*shape, dtype=F32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def last(function, *arguments):
+    return steps_of(function, arguments, shipped("nvidia"))[-1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "count", "ordered"),
+    [
+        (200_000, 128, 2_000_000, True),
+        (200_000, 124, 2_000_000, False),  # short rows
+        (200_000, 129, 2_000_000, False),  # no vectors
+        (100_000, 128, 2_000_000, False),  # a table that the cache half holds
+        (200_000, 128, 600_000, False),  # little to save
+        (2_000_000, 128, 3_000_000, False),  # little reuse
+    ],
+)
+def test_a_gather_is_sorted_only_where_that_saves_much(rows, width, count, ordered):
+    assert (last(torch.index_select, meta(rows, width), 0, meta(count, dtype=I64)).name == "sorted_gather") == ordered
+
+
+@pytest.mark.parametrize(
+    ("bound", "count", "dtype", "staged"),
+    [(800, 399, F32, False), (800, 400, F32, True), (800, 399, BF16, True), (2000, 900, F32, True)],
+)
+def test_under_half_of_a_short_axis_is_not_staged(bound, count, dtype, staged):
+    launch = last(torch.index_select, meta(5000, bound, dtype=dtype), 1, meta(count, dtype=I64))
+    assert launch.name == ("shared_memory_gather" if staged else "flat_move")
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "bound", "length", "schedule"),
+    [
+        (torch.Tensor.scatter_, F32, 1023, 400, "scatter_store"),
+        (torch.Tensor.scatter_, F32, 1024, 400, "fiber_sort_scatter"),
+        (torch.Tensor.scatter_, F32, 1023, 4000, "scatter_store"),
+        (torch.Tensor.scatter_, F32, 1024, 4000, "block_sort_scatter"),
+        (torch.Tensor.scatter_add_, F32, 511, 400, "atomic_scatter"),
+        (torch.Tensor.scatter_add_, F32, 512, 400, "fiber_sort_scatter"),
+        (torch.Tensor.scatter_add_, F32, 32, 32, "fiber_sort_scatter"),
+        (torch.Tensor.scatter_add_, BF16, 101, 400, "fiber_sort_scatter"),
+        (torch.Tensor.scatter_add_, BF16, 100, 400, "finalize"),
+    ],
+)
+def test_a_fiber_is_sorted_only_where_that_pays(function, dtype, bound, length, schedule):
+    base, index, source = (meta(10**5, n, dtype=kind) for n, kind in [(bound, dtype), (length, I64), (length, dtype)])
+    assert last(function, base, 1, index, source).name == schedule
+
+
+@pytest.mark.parametrize(
+    ("function", "schedule"), [(torch.index_add, "segmented_scan"), (torch.index_copy, "scatter_store")]
+)
+def test_many_short_fibers_with_one_index_are_not_compared_pair_by_pair(function, schedule):
+    assert last(function, meta(10**7, 8), 1, meta(8, dtype=I64), meta(10**7, 8)).name == schedule
+
+
+@pytest.mark.parametrize(("count", "rows", "width"), [(10**4, 10**4, 32), (10**6, 10**6, 8), (10**6, 10**4, 4)])
+def test_a_transposed_source_is_summed_in_blocks_that_the_cache_holds(count, rows, width):
+    arguments = meta(rows, 640), [meta(count, dtype=I64)], meta(640, count).T, True
+    tiling = last(torch.ops.aten.index_put, *arguments).tiling
+    assert (tiling.column_major, tiling.width) == (True, width)
+
+
+@pytest.mark.parametrize(("count", "width", "streamed"), [(10**7, 16, True), (10**5, 16, False), (10**7, 15, False)])
+def test_only_a_large_source_of_vectors_is_streamed(count, width, streamed):
+    arguments = meta(10**5, width), 0, meta(count, dtype=I64), meta(count, width)
+    [atomics] = [one for one in steps_of(torch.index_add, arguments, shipped("nvidia")) if one.name == "atomic_scatter"]
+    assert atomics.constants["STREAMING"] == streamed
