@@ -4,7 +4,6 @@ Values are small whole numbers, so that a sum is the same in any order and type.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from catalogue import BF16, CATALOGUE, F32, FUSED, I32, STOCK, U8
-from harness import DEVICE, launches_of, profile, served
+from harness import DEVICE, profile, served, steps_of
 from torch.utils._pytree import tree_leaves
 
 import restride
@@ -43,18 +42,18 @@ class Maker(NamedTuple):
     def ids(self, bound, *shape, dtype=I32):
         return torch.empty(shape, dtype=dtype, device=self.device).random_(bound)
 
-    def lookup(self, width, dtype=BF16):
+    def gather(self, width, dtype=BF16):
         return self.rows(width, dtype=dtype), 0, self.ids(count(width), count(width))
 
     def by_row(self, width, dtype=BF16):
-        return *self.lookup(width, dtype), self.rows(width, dtype=dtype)
+        return *self.gather(width, dtype), self.rows(width, dtype=dtype)
 
     def by_element(self, width, dtype=BF16):
         return self.rows(width, dtype=dtype), 1, self.ids(width, count(width), width), self.rows(width, dtype=dtype)
 
     def writes(self, width):
         """Rows that collide are equal, so that it does not matter which wins."""
-        target, _, index = self.lookup(width)
+        target, _, index = self.gather(width)
         return target, 0, index.long(), self.rows(width)[index.long()]
 
     def masked(self, width):
@@ -123,10 +122,11 @@ class Huge(NamedTuple):
 
 
 def of_vendor(name, *fields):
-    return {field: getattr(shipped(name), field) for field in fields}
+    known = shipped(name).preferences._asdict() | shipped(name).hardware._asdict()
+    return {field: known[field] for field in fields}
 
 
-BY_ROW, FAT = (
+BY_ROW, PERSISTENT = (
     of_vendor("metax", "row_block", "gather_tiles"),
     of_vendor("kunlunxin", "persistent_block", "busy_programs"),
 )
@@ -134,30 +134,32 @@ RADIX = "make_keys+radix_histogram+radix_scan+radix_scatter+segment_offsets"
 select, add, scatter_add = torch.index_select, torch.index_add, torch.scatter_add
 
 HUGE = {
-    "strided": Huge("flat_move", torch.flip, lambda m: (m.rows(512, dtype=I64), [0])),
-    "strided_lookup": Huge("flat_move", select, lambda m: m.lookup(47, F32)),
-    "strided_join": Huge("flat_move", torch.cat, lambda m: ([x := m.rows(61, dtype=U8), x[:, :13], x[:, 5:8]], 1)),
-    "rows": Huge("row_gather", select, lambda m: m.lookup(128, I64)),
-    "slabs": Huge("blocked_gather", select, lambda m: (m.rows(20_000, 256, dtype=I64)[::3], 1, m.ids(20_000, 60_000))),
-    "slabs_per_element": Huge(
+    "flat": Huge("flat_move", torch.flip, lambda m: (m.rows(512, dtype=I64), [0])),
+    "flat_gather": Huge("flat_move", select, lambda m: m.gather(47, F32)),
+    "flat_concat": Huge("flat_move", torch.cat, lambda m: ([x := m.rows(61, dtype=U8), x[:, :13], x[:, 5:8]], 1)),
+    "rows": Huge("row_gather", select, lambda m: m.gather(128, I64)),
+    "blocked": Huge(
+        "blocked_gather", select, lambda m: (m.rows(20_000, 256, dtype=I64)[::3], 1, m.ids(20_000, 60_000))
+    ),
+    "blocked_per_element": Huge(
         "blocked_gather",
         torch.gather,
         lambda m: (m.values(4096, count(4096), dtype=U8), 0, m.ids(4096, 4096, count(4096))),
     ),
-    "ordered": Huge(
+    "sorted_ids": Huge(
         "block_sort_ids+sorted_gather",
         select,
         lambda m: (m.rows(512, dtype=I64)[:, :256], 0, m.ids(count(512), 2 * count(512))),
     ),
-    "repeated": Huge("broadcast_copy", torch.Tensor.repeat, lambda m: (m.values(count(1024), 4096, dtype=U8), (2, 1))),
+    "broadcast": Huge("broadcast_copy", torch.Tensor.repeat, lambda m: (m.values(count(1024), 4096, dtype=U8), (2, 1))),
     "transposing": Huge("tiled_transpose", torch.Tensor.contiguous, lambda m: (m.rows(4096, dtype=U8).T,)),
     "unaligned": Huge("unaligned_move", F.pad, lambda m: (m.rows(111, 111), (1, 2, 2, 1), "reflect"), in_parts),
-    "staged": Huge("shared_memory_gather", torch.gather, lambda m: m.by_element(4096, U8)[:3], in_parts),
-    "table": Huge("batched_concat", torch.cat, lambda m: ([x := m.rows(512, dtype=I64), *x[:390].split(10)],)),
+    "shared_memory": Huge("shared_memory_gather", torch.gather, lambda m: m.by_element(4096, U8)[:3], in_parts),
+    "batched": Huge("batched_concat", torch.cat, lambda m: ([x := m.rows(512, dtype=I64), *x[:390].split(10)],)),
     "interleaved": Huge("interleaved_concat", torch.cat, lambda m: (list(m.rows(24, dtype=U8).split(1, 1))[::-1], 1)),
     "packed": Huge("mask_count+mask_scan+compact", torch.masked_select, lambda m: m.masked(4096), in_parts),
     "unpacked": Huge(
-        "mask_count+mask_scan+compact",
+        "mask_count+mask_scan+expand",
         torch.masked_scatter,
         lambda m: (*m.masked(4096), m.rows(4096, dtype=U8).view(-1)),
         unpacked_in_parts,
@@ -167,25 +169,25 @@ HUGE = {
         STOCK["repeat_interleave"],
         lambda m: (m.ids(1, count(999), dtype=I64) + 999, count(999) * 999),
     ),
-    "folded": Huge(
+    "window_sum": Huge(
         "window_sum",
         STOCK["pad_backward"],
         lambda m: (m.values(count(110**2), 112, 113), m.rows(110, 110), (1, 2, 1, 1), "reflection_pad2d"),
         in_parts,
     ),
-    "whole_rows": Huge("row_loop_gather", select, lambda m: m.lookup(501), whole, BY_ROW),
+    "row_loop": Huge("row_loop_gather", select, lambda m: m.gather(501), whole, BY_ROW),
     "tiles": Huge("tiled_gather", select, lambda m: (m.rows(4096), 1, m.ids(4096, 4096)), in_parts, BY_ROW),
-    "fat": Huge("persistent_move", torch.flip, lambda m: (m.rows(4097, dtype=U8), [1]), in_parts, FAT),
+    "persistent": Huge("persistent_move", torch.flip, lambda m: (m.rows(4097, dtype=U8), [1]), in_parts, PERSISTENT),
     "atomic_tiles": Huge(
         "tiled_atomic_scatter", add, lambda m: m.by_row(512, F32), whole, of_vendor("mthreads", "atomic_tiles")
     ),
     "writes": Huge("sample_hot_lines+scatter_store", torch.index_copy, lambda m: m.writes(511)),
     "atomics": Huge("sample_hot_lines+atomic_scatter+merge_private_bins", add, lambda m: m.by_row(16, F32)),
     "atomics_in_scratch": Huge("atomic_scatter+finalize", add, lambda m: m.by_row(16)),
-    "pieces": Huge("block_sort_scatter", scatter_add, lambda m: m.by_element(4096), in_parts),
-    "lines": Huge("fiber_sort_scatter", scatter_add, lambda m: m.by_element(512), in_parts),
+    "block_sort": Huge("block_sort_scatter", scatter_add, lambda m: m.by_element(4096), in_parts),
+    "fiber_sort": Huge("fiber_sort_scatter", scatter_add, lambda m: m.by_element(512), in_parts),
     "pairwise": Huge("pairwise_scatter", scatter_add, lambda m: m.by_element(8), in_parts),
-    "owners": Huge(
+    "index_scan": Huge(
         "index_scan_scatter",
         add,
         lambda m: (m.values(256, count(256)), 0, m.ids(256, 256), m.values(256, count(256))),
@@ -198,7 +200,7 @@ HUGE = {
         in_parts,
     ),
     "segments": Huge(f"{RADIX}+segmented_reduce", add, lambda m: m.by_row(256)),
-    "chunks": Huge(
+    "partial_totals": Huge(
         "partial_reduce+segmented_reduce",
         add,
         lambda m: (m.values(999, 256, dtype=F32), 0, m.ids(999, count(256)), m.rows(256, dtype=F32)),
@@ -209,7 +211,7 @@ HUGE = {
     ),
     "edge_rows": Huge("segmented_reduce+edge_map+edge_dot", message_passing, lambda m: m.graph(256, False), unfused),
     # Other counts that pass 2³¹, or come as near as they may.
-    "owners_past_int32": Huge(
+    "bins_past_int32": Huge(
         f"{RADIX}+segmented_reduce",
         add,
         lambda m: (m.rows(1)[:, 0], 0, m.ids(count(1), 2**22, dtype=I64), m.values(2**22)),
@@ -229,7 +231,7 @@ HUGE = {
         deterministic=True,
     ),
     "more_tiles_than_any_grid": Huge(
-        "whole_rows",
+        "row_loop_gather",
         lambda index, table: table.index_select(0, index),
         lambda m: (m.ids(999, count(1)), m.values(999, 3, dtype=U8)),
         in_parts,
@@ -268,10 +270,10 @@ def test_every_schedule_has_a_case():
 @pytest.mark.parametrize("name", HUGE)
 def test_a_case_is_as_large_as_it_says(name):
     case = HUGE[name]
-    backend = replace(shipped("nvidia"), **case.limits)
-    launches = launches_of(case.function, case.build(Maker("meta")), backend, case.deterministic)
-    assert set(case.schedule.split("+")) <= {launch.schedule for launch in launches}
-    main = max(launches, key=lambda one: (one.schedule in case.schedule.split("+"), one.wide_offsets, one.tile_count))
+    backend = shipped("nvidia").updated(**case.limits)
+    steps = steps_of(case.function, case.build(Maker("meta")), backend, case.deterministic)
+    assert set(case.schedule.split("+")) <= {step.name for step in steps}
+    main = max(steps, key=lambda one: (one.name in case.schedule.split("+"), one.wide_offsets, one.tile_count))
     assert main.tile_count > Backend.max_programs
     assert main.wide_offsets or name == "the_longest_sort"
     assert main.tile_count > backend.max_programs or name != "more_tiles_than_any_grid"

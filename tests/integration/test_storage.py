@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import CATALOGUE, LINES, SORTED
+from catalogue import CATALOGUE, FIBER_SORT, SORTED
 from harness import DEVICE, DTYPES, assert_same, ids, profile, rand, served
 from test_fast_path import driver  # noqa: F401
 
@@ -79,7 +79,7 @@ def test_true_converts_to_one(dtype):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "prod", "amax", "amin"])
-@pytest.mark.parametrize("limits", [{}, {"max_index_scan_entries": 0}, SORTED, SORTED | LINES])
+@pytest.mark.parametrize("limits", [{}, {"max_index_scan_entries": 0}, SORTED, SORTED | FIBER_SORT])
 def test_true_counts_as_one_in_a_reduction(reduce, limits):
     for index in (ids(6, 1, 30).expand(16, 30), ids(6, 16, 30)):
         (base, clean_base), (source, clean_source) = loud(16, 6), loud(16, 30)

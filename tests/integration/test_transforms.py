@@ -28,7 +28,6 @@ def message_passing(reduce):
 CASES = CALLS | {f"gather_reduce_{reduce}": message_passing(reduce) for reduce in ("sum", "mean", "amax")}
 CASES["index_reduce"] = lambda lib, i: (lambda x, s: lib.index_reduce(x, 0, i, s, "amax"), [(3, 2), (4, 2)])
 CASES["scatter_reduce"] = lambda lib, i: (lambda x, s: lib.scatter_reduce(x, 0, i, s, "mean"), [(3,), (4,)])
-SIZED_BY_VALUES = ("index_mask", "index_mask_inside", "masked_select", "repeat_interleave")
 
 
 def both(name):

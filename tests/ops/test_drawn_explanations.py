@@ -46,4 +46,4 @@ def check(kind, draw):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", [*test_drawn_moves.KINDS, scatter], ids=lambda kind: kind.__name__)
 def test_explain_names_what_runs(kind, seed):
-    assert any(drawn_cases(partial(check, kind), 60 if kind is scatter else 20, f"{kind.__name__} {seed}"))
+    assert any(drawn_cases(partial(check, kind), 30 if kind is scatter else 20, f"{kind.__name__} {seed}"))

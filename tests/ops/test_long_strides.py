@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_map_only
 import restride
 from restride.ir.arithmetic import ceil_div
 
-# `repeated` needs long rows, which the catalogue's have only because their axes merge.
-ENTRIES = CATALOGUE | {"repeated": CATALOGUE["repeated"]._replace(build=lambda r, i: (r(3, 1024), (5, 1)))}
-REPLANNED = {"slabs_two_indices": "flat_move", "ordered_two_indices": "row_gather"}  # other entries cover their own
+# `broadcast_copy` needs long rows, which the catalogue's have only because their axes merge.
+ENTRIES = CATALOGUE | {"broadcast": CATALOGUE["broadcast"]._replace(build=lambda r, i: (r(3, 1024), (5, 1)))}
+# Other entries cover their own schedules.
+REPLANNED = {"blocked_two_indices": "flat_move", "sorted_ids_two_indices": "row_gather"}
 SPAN, ROOM = 4 * 2**31, 1 << 16  # bytes: to reach across, and for one operand's row
 PERIOD = 64 * ROOM  # all rows of an operand start at the same place in this, so that none lands on another's
 MOST_ROWS = 1024  # each may add a period to the span

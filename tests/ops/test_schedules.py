@@ -77,12 +77,12 @@ def test_a_bad_index_raises_under_the_interpreter(name, kind):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("strided_scalars", "huge"),
+        ("flat_scalars", "huge"),
         ("rows", "bound"),
-        ("staged_last_axis", "negative"),
+        ("shared_memory_last_axis", "negative"),
         ("atomics_rows", "bound"),
-        ("owners_many", "negative"),
-        ("spares_flat_index", "negative"),
+        ("index_scan_many", "negative"),
+        ("private_bins_flat_index", "negative"),
         ("writes_sampled", "bound"),
         ("segments_two_indices", "bound"),
         ("segments_dense", "huge"),

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue import PIECES, QUEUED, SORTED, TINY_RADIX
+from catalogue import BLOCK_SORT, QUEUED, SORTED, TINY_RADIX
 from harness import DEVICE, assert_same, assert_sum, check_sum, check_write, exact, ids, profile, rand, served
 
 import restride
@@ -243,7 +243,7 @@ def test_ids_that_ascend_but_for_one_place(length, swapped):
     if swapped is not None:  # an id comes back after another, which a scan of unsorted ids would miss
         index[1, swapped] = index[1, -1 if length == 32 else 31]
     arguments = ids(9, 3, 90), 1, index, ids(9, 3, length)
-    with profile(**PIECES):
+    with profile(**BLOCK_SORT):
         check_sum(
             torch.Tensor.scatter_add_,
             *arguments,

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy
 import pytest
 import torch
-from catalogue import IN_SCRATCH, LINES, PIECES, QUEUED, SORTED
+from catalogue import BLOCK_SORT, FIBER_SORT, IN_SCRATCH, QUEUED, SORTED
 from harness import DEVICE, bits, ids, profile, rand, served
 
 import restride
@@ -32,11 +32,11 @@ WAYS = {
     "finish_narrow_rows": ("finalize", IN_SCRATCH, slices((16, 6), 0, 40)),
     "finish_elements": ("finalize", IN_SCRATCH, elements(4, 16, 40)),
     "fold": ("merge_private_bins", IN_SCRATCH | QUEUED, slices((8, 4), 0, 300)),
-    "pieces": ("block_sort_scatter", IN_SCRATCH | PIECES, elements(2, 16, 150)),
+    "block_sort": ("block_sort_scatter", IN_SCRATCH | BLOCK_SORT, elements(2, 16, 150)),
     "index_scan": ("index_scan_scatter", {"atomic_types": frozenset()}, slices((12, 16), 0, 20)),
     "index_scan_many": ("index_scan_scatter", {"atomic_types": frozenset()}, slices((4, 32), 0, 40)),
     "pairwise": ("pairwise_scatter", {"atomic_types": frozenset()}, elements(4, 16, 6)),
-    "lines": ("fiber_sort_scatter", LINES | {"atomic_types": frozenset()}, elements(4, 16, 40)),
+    "fiber_sort": ("fiber_sort_scatter", FIBER_SORT | {"atomic_types": frozenset()}, elements(4, 16, 40)),
     "scanned": ("segmented_scan", SORTED, slices((16, 24), 1, 40)),
     "segments": ("segmented_reduce", SORTED, slices((12, 16), 0, 40)),
     "chunks": ("partial_reduce", SORTED | {"chunk_length": 8}, slices((4, 16), 0, 90)),

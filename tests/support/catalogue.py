@@ -18,17 +18,17 @@ SORTED = {**NO_ATOMICS, "max_index_scan_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
 TINY_RADIX = {"max_rank_sort_entries": 0, "radix": Tile(warps=1, depth=2), "max_digit_bits": 1}
 SHORT_GROUPS = {**TINY_CACHE, "radix": Tile(warps=1, depth=2)}
-LINES = {"min_block_sort_entries": 0, "block_sort": Tile(warps=2, depth=2)}
-PIECES = {**LINES, "block_sort_length": 32, "line_bytes": 1}
+FIBER_SORT = {"min_block_sort_entries": 0, "block_sort": Tile(warps=2, depth=2)}
+BLOCK_SORT = {**FIBER_SORT, "block_sort_length": 32, "line_bytes": 1}
 QUEUED = {"min_queue_length": 0, "samples": 32}
 BY_ROW = {"row_block": 32, "gather_tiles": Tile(warps=1, depth=4)}
 ROW_TILES = {"atomic_tiles": RowTiles(rows=4, doubled_from=64, columns=32, warps=1)}
-FAT = {"persistent_block": 256, "busy_programs": 3}
+PERSISTENT = {"persistent_block": 256, "busy_programs": 3}
 IN_SCRATCH = {"max_index_scan_entries": 0, "max_pairwise_length": 0}
 ROUTES = {
     "default": {},
     "atomics": {**IN_SCRATCH, **QUEUED},
-    "no_atomics": {**NO_ATOMICS, **LINES},
+    "no_atomics": {**NO_ATOMICS, **FIBER_SORT},
     "sorted": {**SORTED, "chunk_length": 8},
 }
 UNORDERED = ("scatter", "index_copy", "put")
@@ -90,7 +90,7 @@ def columns(lines, bound, count, dtype=torch.float32, *more):
 
 RADIX = "radix_histogram+radix_scan+radix_scatter"
 ALONE = {"include_self": False}
-SEGMENTS, SCANNED, SPARES = (
+SEGMENTS, SCANNED, PRIVATE_BINS = (
     "make_keys+rank_sort+segment_offsets+segmented_reduce",
     "make_keys+rank_sort+segment_offsets+segmented_scan",
     "sample_hot_lines+atomic_scatter+merge_private_bins",
@@ -104,30 +104,34 @@ SMALL_GROUPS = {
 }
 
 CATALOGUE = {
-    "strided_vectors": Entry("flat_move", "repeat", lambda r, i: (r(5, 40), (13, 3))),
-    "strided_scalars": Entry("flat_move", "index_select", lambda r, i: (r(9, 47), 0, i(9, 60))),
-    "strided_lookup_vectors": Entry("flat_move", "index_select", lambda r, i: (r(9, 20), 0, i(9, 160, dtype=I32))),
-    "strided_apart": Entry("flat_move", "repeat", lambda r, i: (r(300, 9)[:, 0], (5,))),
-    "strided_join": Entry("flat_move", "cat", lambda r, i: ([r(50, n) for n in (13, 64, 3)], 1)),
+    "flat_vectors": Entry("flat_move", "repeat", lambda r, i: (r(5, 40), (13, 3))),
+    "flat_scalars": Entry("flat_move", "index_select", lambda r, i: (r(9, 47), 0, i(9, 60))),
+    "flat_gather_vectors": Entry("flat_move", "index_select", lambda r, i: (r(9, 20), 0, i(9, 160, dtype=I32))),
+    "flat_apart": Entry("flat_move", "repeat", lambda r, i: (r(300, 9)[:, 0], (5,))),
+    "flat_concat": Entry("flat_move", "cat", lambda r, i: ([r(50, n) for n in (13, 64, 3)], 1)),
     "rows": Entry("row_gather", "index_select", lambda r, i: (r(3, 9, 256, dtype=BF16), 1, i(9, 21))),
-    "slabs": Entry("blocked_gather", "index_select", lambda r, i: (r(2, 20, 104), 1, i(20, 70)), TINY_CACHE),
-    "slabs_per_element": Entry("blocked_gather", "gather", lambda r, i: (r(20, 104), 0, i(20, 40, 104)), TINY_CACHE),
-    "ordered": Entry(
+    "blocked": Entry("blocked_gather", "index_select", lambda r, i: (r(2, 20, 104), 1, i(20, 70)), TINY_CACHE),
+    "blocked_per_element": Entry("blocked_gather", "gather", lambda r, i: (r(20, 104), 0, i(20, 40, 104)), TINY_CACHE),
+    "sorted_ids": Entry(
         "block_sort_ids+sorted_gather", "index_select", lambda r, i: (r(30, 240), 0, i(30, 150)), SHORT_GROUPS
     ),
-    "ordered_two_indices": Entry(
+    "sorted_ids_two_indices": Entry(
         "block_sort_ids+sorted_gather", "index", lambda r, i: (r(5, 6, 128), [i(5, 130), i(6, 130)]), SHORT_GROUPS
     ),
-    "repeated": Entry("broadcast_copy", "repeat", lambda r, i: (r(30, 64), (5, 1)), TINY_CACHE),
+    "broadcast": Entry("broadcast_copy", "repeat", lambda r, i: (r(30, 64), (5, 1)), TINY_CACHE),
     "transposing": Entry("tiled_transpose", "repeat", lambda r, i: (r(72, 136, dtype=BF16).T, (2, 1))),
-    "transposing_join": Entry("tiled_transpose", "cat", lambda r, i: ([r(72, n).T for n in (40, 24, 80)], 0)),
-    "staged_last_axis": Entry("shared_memory_gather", "gather", lambda r, i: (r(3, 20, 100), 2, i(100, 3, 19, 300))),
-    "staged_shared_index": Entry(
+    "transposing_concat": Entry("tiled_transpose", "cat", lambda r, i: ([r(72, n).T for n in (40, 24, 80)], 0)),
+    "shared_memory_last_axis": Entry(
+        "shared_memory_gather", "gather", lambda r, i: (r(3, 20, 100), 2, i(100, 3, 19, 300))
+    ),
+    "shared_memory_shared_index": Entry(
         "shared_memory_gather", "index_select", lambda r, i: (r(20, 512, dtype=BF16), 1, i(512, 256))
     ),
-    "staged_outer_axis": Entry("shared_memory_gather", "gather", lambda r, i: (r(2, 40, 70), 1, i(40, 2, 90, 70))),
-    "table_vectors": Entry("batched_concat", "cat", lambda r, i: ([r(n % 5 * 9 + 1, 64) for n in range(40)], 0)),
-    "table_inner_axis": Entry("batched_concat", "cat", lambda r, i: ([r(3, n % 7 + 7, 5) for n in range(40)], 1)),
+    "shared_memory_outer_axis": Entry(
+        "shared_memory_gather", "gather", lambda r, i: (r(2, 40, 70), 1, i(40, 2, 90, 70))
+    ),
+    "batched_vectors": Entry("batched_concat", "cat", lambda r, i: ([r(n % 5 * 9 + 1, 64) for n in range(40)], 0)),
+    "batched_inner_axis": Entry("batched_concat", "cat", lambda r, i: ([r(3, n % 7 + 7, 5) for n in range(40)], 1)),
     "converting": Entry("flat_move", "cat", lambda r, i: ([r(40, 30, dtype=BF16), i(9, 50, 30), r(3, 30)], 0)),
     "real_into_complex": Entry("flat_move", "cat", lambda r, i: ([r(40, 30), r(9, 30, dtype=torch.complex64)], 0)),
     "interleaved": Entry(
@@ -137,8 +141,10 @@ CATALOGUE = {
         "interleaved_concat", "cat", lambda r, i: ([r(300, 1, dtype=BF16) for _ in range(6)], 1)
     ),
     "two_indices": Entry("row_gather", "index", lambda r, i: (r(5, 6, 128), [i(5, 7, 1), i(6, 4)])),
-    "staged_pairs": Entry("shared_memory_gather", "index", lambda r, i: (r(20, 9, 9), [None, i(9, 45), i(9, 45)])),
-    "slabs_two_indices": Entry(
+    "shared_memory_pairs": Entry(
+        "shared_memory_gather", "index", lambda r, i: (r(20, 9, 9), [None, i(9, 45), i(9, 45)])
+    ),
+    "blocked_two_indices": Entry(
         "blocked_gather", "index", lambda r, i: (r(4, 5, 104), [i(4, 70), i(5, 70)]), TINY_CACHE
     ),
     "flat_index": Entry("flat_move", "take", lambda r, i: (r(9, 20).T, i(180, 30, 50))),
@@ -154,7 +160,7 @@ CATALOGUE = {
     "transposing_ragged": Entry(
         "tiled_transpose", "clone", lambda r, i: (r(461, 233, dtype=U8).T,), keyword=CONTIGUOUS
     ),
-    "transposing_pieced": Entry(
+    "transposing_across_planes": Entry(
         "tiled_transpose", "clone", lambda r, i: (r(3, 250, 65, dtype=U8).mT,), keyword=CONTIGUOUS
     ),
     "unaligned": Entry(
@@ -167,20 +173,20 @@ CATALOGUE = {
     "padded_vectors": Entry("flat_move", "pad", lambda r, i: (r(3, 20, 32), (4, 8, 2, 1), "constant", -1.0)),
     "reflected": Entry("flat_move", "pad", lambda r, i: (r(3, 20, 30), (3, 2, -1, 3), "reflect")),
     "replicated": Entry("flat_move", "pad", lambda r, i: (r(3, 20, 30), (3, 2, -1, 3), "replicate")),
-    "folded": Entry(
+    "window_sum": Entry(
         "window_sum", "pad_backward", lambda r, i: (r(9, 8, 25), r(9, 4, 20), (3, 2, 2, 2), "reflection_pad2d")
     ),
-    "folded_edges": Entry(
+    "window_sum_edges": Entry(
         "window_sum",
         "pad_backward",
         lambda r, i: (r(9, 8, 21, dtype=BF16), r(9, 6, 20, dtype=BF16), (2, -1, 1, 1), "replication_pad2d"),
     ),
-    "folded_unaligned": Entry(
+    "window_sum_unaligned": Entry(
         "window_sum",
         "pad_backward",
         lambda r, i: (r(11, 23, 47, dtype=BF16), r(11, 21, 43, dtype=BF16), (3, 1, 1, 1), "reflection_pad2d"),
     ),
-    "folded_transposing": Entry(
+    "window_sum_transposing": Entry(
         "window_sum", "pad_backward", lambda r, i: (r(2, 70, 40).mT, r(2, 40, 66), (3, 1), "reflection_pad1d")
     ),
     "packed": Entry(MASKED, "masked_select", lambda r, i: (r(50, 90).T, r(90, 50, dtype=BOOL)), SMALL_GROUPS),
@@ -189,13 +195,11 @@ CATALOGUE = {
     "unpacked_rows": Entry(
         EXPANDED, "masked_scatter", lambda r, i: (r(50, 128), r(50, 1, dtype=BOOL), r(6400)), {}, True
     ),
-    "whole_rows": Entry("row_loop_gather", "index_select", lambda r, i: (r(2, 9, 200), 1, i(9, 5)), BY_ROW),
-    "whole_rows_two_indices": Entry(
-        "row_loop_gather", "index", lambda r, i: (r(5, 6, 7), [i(5, 3, 1), i(6, 2)]), BY_ROW
-    ),
+    "row_loop": Entry("row_loop_gather", "index_select", lambda r, i: (r(2, 9, 200), 1, i(9, 5)), BY_ROW),
+    "row_loop_two_indices": Entry("row_loop_gather", "index", lambda r, i: (r(5, 6, 7), [i(5, 3, 1), i(6, 2)]), BY_ROW),
     "tiles": Entry("tiled_gather", "index_select", lambda r, i: (r(11, 30, dtype=BF16), 1, i(30, 45)), BY_ROW),
-    "fat": Entry("persistent_move", "cat", lambda r, i: ([r(n, 7) for n in (50, 3, 64)], 0), FAT),
-    "fat_vectors": Entry("persistent_move", "repeat", lambda r, i: (r(5, 40), (3, 3)), FAT),
+    "persistent": Entry("persistent_move", "cat", lambda r, i: ([r(n, 7) for n in (50, 3, 64)], 0), PERSISTENT),
+    "persistent_vectors": Entry("persistent_move", "repeat", lambda r, i: (r(5, 40), (3, 3)), PERSISTENT),
     "atomic_tiles": Entry("flat_move+tiled_atomic_scatter", "index_add", rows(7, 30, 47), ROW_TILES),
     "atomic_tiles_in_scratch": Entry(
         "flat_move+tiled_atomic_scatter+finalize", "index_reduce", rows(7, 70, 24, BF16, "amin"), ROW_TILES | IN_SCRATCH
@@ -210,26 +214,28 @@ CATALOGUE = {
     "atomics_ordered": Entry(
         "flat_move+atomic_scatter+finalize", "scatter_reduce", elements(3, 40, 70, F32, "amax"), keyword=ALONE
     ),
-    "spares_rows": Entry(SPARES, "index_add", rows(90, 300, 16), QUEUED, True),
-    "spares_per_element": Entry(
-        f"flat_move+{SPARES}+finalize", "scatter_reduce", elements(2, 70, 600, torch.float64, "amin"), QUEUED
+    "private_bins_rows": Entry(PRIVATE_BINS, "index_add", rows(90, 300, 16), QUEUED, True),
+    "private_bins_per_element": Entry(
+        f"flat_move+{PRIVATE_BINS}+finalize", "scatter_reduce", elements(2, 70, 600, torch.float64, "amin"), QUEUED
     ),
-    "spares_flat_index": Entry(
-        SPARES, "put", lambda r, i: (r(9, 20)[1:, 2:], i(144, 3, 90), r(3, 90), True), QUEUED, True
+    "private_bins_flat_index": Entry(
+        PRIVATE_BINS, "put", lambda r, i: (r(9, 20)[1:, 2:], i(144, 3, 90), r(3, 90), True), QUEUED, True
     ),
     "writes_rows": Entry("flat_move+scatter_store", "index_copy", rows(90, 70, 24, BF16)),
     "writes_sampled": Entry("sample_hot_lines+scatter_store", "scatter", elements(2, 4, 70), QUEUED, True),
     "writes_sampled_rows": Entry("sample_hot_lines+scatter_store", "index_copy", rows(5, 70, 24), QUEUED, True),
-    "atomics_in_slabs": Entry(
+    "atomics_blocked": Entry(
         "atomic_scatter", "scatter_add", lambda r, i: (r(20, 96), 0, i(20, 30, 96), r(30, 96)), TINY_CACHE, True
     ),
     "writes_of_a_number": Entry(
         "flat_move+scatter_store", "index_fill", lambda r, i: (r(30, 16, dtype=BF16), 0, i(30, 9), 2.5)
     ),
-    "owners_few": Entry("index_scan_scatter", "index_add", rows(30, 20, 24, BF16), {}, True),
-    "owners_many": Entry("flat_move+index_scan_scatter", "index_add", rows(2, 40, 300, BF16)),
-    "owners_amax": Entry("flat_move+index_scan_scatter", "index_reduce", rows(5, 30, 40, F32, "amax"), keyword=ALONE),
-    "owners_last_write": Entry("index_scan_scatter", "index_copy", rows(9, 20, 24), {}, True, deterministic=True),
+    "index_scan_few": Entry("index_scan_scatter", "index_add", rows(30, 20, 24, BF16), {}, True),
+    "index_scan_many": Entry("flat_move+index_scan_scatter", "index_add", rows(2, 40, 300, BF16)),
+    "index_scan_amax": Entry(
+        "flat_move+index_scan_scatter", "index_reduce", rows(5, 30, 40, F32, "amax"), keyword=ALONE
+    ),
+    "index_scan_last_write": Entry("index_scan_scatter", "index_copy", rows(9, 20, 24), {}, True, deterministic=True),
     "pairwise_mean": Entry(
         "flat_move+pairwise_scatter", "scatter_reduce", elements(9, 5, 7, F32, "mean"), keyword=ALONE
     ),
@@ -274,19 +280,21 @@ CATALOGUE = {
         lambda r, i: (r(3, 9, 32, dtype=BF16), i(12, 3, 9), 12, 2, True),
         SORTED,
     ),
-    "lines": Entry("fiber_sort_scatter", "scatter_add", elements(3, 90, 50, BF16), LINES),
-    "lines_to_one_place": Entry("fiber_sort_scatter", "scatter_add", elements(9, 1, 20), LINES),
-    "lines_mean": Entry("fiber_sort_scatter", "scatter_reduce", elements(9, 12, 16, F32, "mean"), LINES, True, ALONE),
-    "lines_last_write": Entry(
-        "flat_move+fiber_sort_scatter", "scatter", elements(5, 200, 30), LINES, deterministic=True
+    "fiber_sort": Entry("fiber_sort_scatter", "scatter_add", elements(3, 90, 50, BF16), FIBER_SORT),
+    "fiber_sort_to_one_place": Entry("fiber_sort_scatter", "scatter_add", elements(9, 1, 20), FIBER_SORT),
+    "fiber_sort_mean": Entry(
+        "fiber_sort_scatter", "scatter_reduce", elements(9, 12, 16, F32, "mean"), FIBER_SORT, True, ALONE
     ),
-    "pieces": Entry("flat_move+block_sort_scatter", "scatter_add", elements(2, 40, 150), PIECES),
-    "pieces_ordered": Entry(
-        "flat_move+block_sort_scatter+finalize", "scatter_reduce", elements(2, 9, 70, BF16, "amax"), PIECES
+    "fiber_sort_last_write": Entry(
+        "flat_move+fiber_sort_scatter", "scatter", elements(5, 200, 30), FIBER_SORT, deterministic=True
     ),
-    "pieces_written": Entry("block_sort_scatter", "scatter", elements(2, 90, 150), PIECES, True),
-    "pieces_of_one_line": Entry(
-        "block_sort_scatter", "index_add", lambda r, i: (r(40), 0, i(40, 150), r(150)), PIECES, True
+    "block_sort": Entry("flat_move+block_sort_scatter", "scatter_add", elements(2, 40, 150), BLOCK_SORT),
+    "block_sort_ordered": Entry(
+        "flat_move+block_sort_scatter+finalize", "scatter_reduce", elements(2, 9, 70, BF16, "amax"), BLOCK_SORT
+    ),
+    "block_sort_written": Entry("block_sort_scatter", "scatter", elements(2, 90, 150), BLOCK_SORT, True),
+    "block_sort_of_one_fiber": Entry(
+        "block_sort_scatter", "index_add", lambda r, i: (r(40), 0, i(40, 150), r(150)), BLOCK_SORT, True
     ),
     "segments_by_column": Entry(SEGMENTS, "index_add", columns(6, 100, 50), SORTED),
     "segments_by_column_in_chunks": Entry(
@@ -299,7 +307,7 @@ CATALOGUE = {
     "scanned_last_write": Entry(SCANNED, "index_copy", columns(16, 20, 30, BF16), SORTED, deterministic=True),
     "scanned": Entry(SCANNED, "index_add", lambda r, i: (r(17, 40), 1, i(40, 50), r(17, 50)), SORTED),
     "scanned_to_one_place": Entry(SCANNED, "index_add", columns(17, 1, 20), SORTED),
-    "scanned_per_line": Entry(
+    "scanned_per_fiber": Entry(
         SCANNED,
         "scatter_add",
         lambda r, i: (r(16, 2, 9, dtype=BF16), 2, i(9, 2, 24).expand(16, 2, 24), r(16, 2, 24, dtype=BF16)),
@@ -333,7 +341,7 @@ def edges(rows, count, size, features, leading, dtype=F32, reduce="sum"):
 KEPT, SHORT_CHUNKS = "make_keys+rank_sort+segment_offsets+segmented_reduce", {"chunk_length": 8}
 FUSED = {
     "fused_rows": Entry(f"{KEPT}+permute_ids+edge_dot", "gather_reduce", edges(9, 40, 7, (256,), 0)),
-    "fused_slabs": Entry(
+    "fused_blocked": Entry(
         f"make_keys+{RADIX}+segment_offsets+permute_ids+flat_move+partial_reduce+segmented_reduce+edge_dot",
         "gather_reduce",
         edges(20, 81, 3, (104,), 0, F32, "mean"),
@@ -357,8 +365,8 @@ FUSED = {
 # Too large to run everywhere. They are compiled, since a profile's largest tiles show only at such sizes.
 FULL_SIZE = {
     "long_rows": Entry("", "index_select", lambda r, i: (r(9, 20_000), 0, i(9, 50))),
-    "long_lines": Entry("", "gather", lambda r, i: (r(9, 8192), 1, i(8192, 9, 8192))),
-    "long_join": Entry("", "cat", lambda r, i: ([r(300, 256) for _ in range(4)], 0)),
+    "long_fibers": Entry("", "gather", lambda r, i: (r(9, 8192), 1, i(8192, 9, 8192))),
+    "long_concat": Entry("", "cat", lambda r, i: ([r(300, 256) for _ in range(4)], 0)),
     "long_sum": Entry("", "index_add", rows(9, 4096, 4096)),
     "wide_transpose": Entry("", "clone", lambda r, i: (r(512, 512, dtype=BF16).T,), keyword=CONTIGUOUS),
 }

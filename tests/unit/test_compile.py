@@ -12,10 +12,10 @@ from harness import ROOT, python
 import restride
 
 SCHEDULES = {step for entry in (CATALOGUE | FUSED).values() for step in entry.schedule.split("+")}
-VECTORISED = ["strided_vectors", "strided_lookup_vectors", "rows", "slabs", "repeated", "transposing", "table_vectors"]
-VECTORISED += ["transposing_join", "staged_shared_index", "segments_dense", "segments_in_chunks", "writes_rows"]
+VECTORISED = ["flat_vectors", "flat_gather_vectors", "rows", "blocked", "broadcast", "transposing", "batched_vectors"]
+VECTORISED += ["transposing_concat", "shared_memory_shared_index", "segments_dense", "segments_in_chunks"]
 VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padded_vectors", "packed_rows"]
-VECTORISED += ["unpacked_rows", "fused_rows"]
+VECTORISED += ["unpacked_rows", "writes_rows", "fused_rows"]
 CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
 OLD_TRITON = ROOT / ".venv/triton-3.0/bin/python"
 with_old_triton = pytest.mark.skipif(not OLD_TRITON.exists(), reason="`make triton-3.0` sets it up")
@@ -56,7 +56,7 @@ def test_sm_90_gets_asserts_and_wide_accesses(offsets, compiled):
     assert offsets == "wide" or not any(uses(entry, "div") for entry in entries.values())
     for name in vectorised:
         assert all(uses(entries[name], rf"{access}\..*(v4\.b32|v2\.b64)") for access in ("ld", "st")), name
-    assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("staged"))
+    assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("shared_memory"))
 
 
 def test_every_schedule_compiles_with_broadcast_operands(compiled):
@@ -74,7 +74,7 @@ def test_every_schedule_compiles_with_broadcast_operands(compiled):
     ],
 )
 def test_every_schedule_compiles_for(profile, target, compiled):
-    entries, built, _ = compiled(profile, target, "--quick", "--whole", "long_lines", "wide_transpose")
+    entries, built, _ = compiled(profile, target, "--quick", "--whole", "long_fibers", "wide_transpose")
     assert built == SCHEDULES
     assert_checks_only_what_it_must(entries, "__assertfail|s_trap")
     assert max(entry["shared_bytes"] for entry in entries.values()) <= 64 << 10
@@ -82,9 +82,9 @@ def test_every_schedule_compiles_for(profile, target, compiled):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_120"])
 def test_what_depends_on_the_card_compiles_for(target, compiled):
-    entries, _, _ = compiled("nvidia", target, "--only", "atomics_rows", "long_lines", "strided_scalars")
+    entries, _, _ = compiled("nvidia", target, "--only", "atomics_rows", "long_fibers", "flat_scalars")
     assert uses(entries["atomics_rows"], r"(atom|red)\..*\.v4\.f32") == (target == "sm_120")
-    assert 0 < entries["long_lines"]["shared_bytes"] <= CARDS[target].shared_memory_per_block_optin // 2
+    assert 0 < entries["long_fibers"]["shared_bytes"] <= CARDS[target].shared_memory_per_block_optin // 2
 
 
 @with_old_triton

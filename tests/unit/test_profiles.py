@@ -198,7 +198,7 @@ def test_a_profile_refuses_what_cannot_work(change, message):
 
 @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.gpu), 8, 128])
 def test_warps_of_any_size(size):
-    for name in ("rows", "unaligned", "transposing", "packed", "segments_dense", "owners_few"):
+    for name in ("rows", "unaligned", "transposing", "packed", "segments_dense", "index_scan_few"):
         entry = CATALOGUE[name]
         entry.check(entry.arguments(), warp_size=size)
 

@@ -18,7 +18,7 @@ def last(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "count", "ordered"),
+    ("rows", "width", "count", "sorted_ids"),
     [
         (200_000, 128, 2_000_000, True),
         (200_000, 124, 2_000_000, False),  # short rows

@@ -139,9 +139,7 @@ class Backend:
     max_warps: int = 4
     max_programs: int = 65_535  # per launch; past it, each program loops over several tiles
     max_tile: int = 16_384  # elements
-    max_pointer_inputs: int = (
-        8  # inputs of a concat that one launch takes; each costs an element a compare and a select
-    )
+    max_pointer_inputs: int = 8  # of a concat, to one launch; each costs an element a compare and a select
     cache_bytes: int = 4 * MIB  # what stays in the last-level cache while other data streams past it
 
     # Abilities.

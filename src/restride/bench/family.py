@@ -11,7 +11,7 @@ from torch import Tensor
 from restride.bench.case import Case, stored
 from restride.bench.inputs import BF16, F16, F32, U8, ids, perm, rand, zipf
 from restride.bench.pairs import channels_last
-from restride.bench.workloads import join, on
+from restride.bench.workloads import concat, on
 
 
 def by_mask(x: Tensor, axes: int, percent: int) -> Case:
@@ -28,9 +28,9 @@ def unpack(x: Tensor, mask: Tensor) -> Case:
     return Case(lambda x, mask, source: x.masked_scatter(mask, source), (x, wide, source), moved)
 
 
-def by_counts(x: Tensor, owners: Tensor) -> Case:
+def by_counts(x: Tensor, runs: Tensor) -> Case:
     return on(
-        lambda x, counts: x.repeat_interleave(counts, 0, output_size=len(owners)), x, owners.bincount(minlength=len(x))
+        lambda x, counts: x.repeat_interleave(counts, 0, output_size=len(runs)), x, runs.bincount(minlength=len(x))
     )
 
 
@@ -38,7 +38,7 @@ def padded(x: Tensor, amount: int, mode: str) -> Case:
     return on(lambda x: F.pad(x, (amount,) * 4, mode), x)
 
 
-def folded(x: Tensor, amount: int, kind: str) -> Case:
+def pad_gradient(x: Tensor, amount: int, kind: str) -> Case:
     backward = getattr(torch.ops.aten, f"{kind}_pad2d_backward")
     grad = torch.randn_like(F.pad(x, (amount,) * 4))
     return replace(on(lambda x, grad: backward(grad, x, [amount] * 4), x, grad), moved=stored([x, grad]), sums=True)
@@ -46,7 +46,7 @@ def folded(x: Tensor, amount: int, kind: str) -> Case:
 
 def stacked(count: int, dtype: torch.dtype, *row: int) -> Case:
     rows = (1 << 27) // (count * dtype.itemsize * torch.Size(row).numel())
-    return join(partial(torch.cat, dim=1), [rand(rows, *row, dtype=dtype) for _ in range(count)])
+    return concat(partial(torch.cat, dim=1), [rand(rows, *row, dtype=dtype) for _ in range(count)])
 
 
 def permuted(x: Tensor, *order: int) -> Case:
@@ -66,8 +66,8 @@ FAMILY: dict[str, Callable[[], Case]] = {
     "join.stack_8": lambda: stacked(8, F16, 1),
     "join.stack_24": lambda: stacked(24, F32, 1),
     "join.fields": lambda: stacked(26, F16, 10),
-    "join.columns": lambda: join(torch.column_stack, [rand(4_000_000), rand(4_000_000, 6), rand(4_000_000)]),
-    "join.channels_last": lambda: join(
+    "join.columns": lambda: concat(torch.column_stack, [rand(4_000_000), rand(4_000_000, 6), rand(4_000_000)]),
+    "join.channels_last": lambda: concat(
         torch.cat, [channels_last(rand(64, n, 56, 56, dtype=F16)) for n in (256, 3, 61)], 1
     ),
     "counts.rows": lambda: by_counts(rand(100_000, 64), ids(100_000, 1_000_000)),
@@ -82,9 +82,9 @@ FAMILY: dict[str, Callable[[], Case]] = {
     "pad.reflect": lambda: padded(rand(16, 64, 256, 256, dtype=F16), 3, "reflect"),
     "pad.replicate": lambda: padded(rand(8, 64, 256, 256), 1, "replicate"),
     "pad.circular": lambda: padded(rand(8, 64, 256, 256), 2, "circular"),
-    "pad.reflect_backward": lambda: folded(rand(16, 64, 256, 256, dtype=F16), 3, "reflection"),
-    "pad.replicate_backward": lambda: folded(rand(8, 64, 256, 256), 1, "replication"),
-    "pad.replicate_backward_wide": lambda: folded(rand(8, 64, 256, 256), 16, "replication"),
+    "pad.reflect_backward": lambda: pad_gradient(rand(16, 64, 256, 256, dtype=F16), 3, "reflection"),
+    "pad.replicate_backward": lambda: pad_gradient(rand(8, 64, 256, 256), 1, "replication"),
+    "pad.replicate_backward_wide": lambda: pad_gradient(rand(8, 64, 256, 256), 16, "replication"),
     "clone.to_planes": lambda: permuted(rand(64, 720, 1280, 3, dtype=U8), 0, 3, 1, 2),
     "clone.to_pixels": lambda: permuted(rand(64, 3, 720, 1280, dtype=U8), 0, 2, 3, 1),
     "clone.turn_pixels": lambda: permuted(rand(64, 720, 1280, 3, dtype=U8), 0, 2, 1, 3),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from restride.bench.case import Case
 from restride.bench.inputs import perm, rand
-from restride.bench.workloads import join, on, rows_by_brackets
+from restride.bench.workloads import concat, on, rows_by_brackets
 
 DTYPES = {"uint8": torch.uint8, "fp16": torch.float16, "fp32": torch.float32}
 KINDS = ("aligned", "odd", "shifted")
@@ -45,7 +45,7 @@ CALLS: dict[str, tuple[tuple[int, ...], Callable[[Tensor], Case]]] = {
     "flip": ((512, 512), partial(on, lambda x: x.flip(-1))),
     "roll": ((512, 512), roll),
     "pad": ((224, 224), constant_pad),
-    "cat": ((2, 96), lambda x: join(torch.cat, [x[:, 1], x[:, 0]], 1)),
+    "cat": ((2, 96), lambda x: concat(torch.cat, [x[:, 1], x[:, 0]], 1)),
     "narrow_rows": ((48,), lambda x: rows_by_brackets(x, perm(len(x)))),
     "rows": ((512,), lambda x: rows_by_brackets(x, perm(len(x)))),
 }

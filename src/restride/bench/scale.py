@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from restride.bench.case import Case
 from restride.bench.inputs import BF16, F16, ids, rand, zipf
-from restride.bench.workloads import EDGES, NODES, add, gather, join, on, repeat, scatter_add, select
+from restride.bench.workloads import EDGES, NODES, add, concat, gather, on, repeat, scatter_add, select
 
 # Tables grow with their ids, so that a call cannot keep to the cache what it did before.
 CALLS: dict[str, Callable[[int], Case]] = {
@@ -17,7 +17,7 @@ CALLS: dict[str, Callable[[int], Case]] = {
     "index_select.embedding": lambda n: select(rand(50_000 * n, 4096, dtype=BF16), 0, ids(50_000 * n, 32_768 * n)),
     "index_select.graph": lambda n: select(rand(NODES * n, 128), 0, ids(NODES * n, EDGES * n)),
     "repeat.matrix": lambda n: repeat(rand(4096 * n, 1024), 4, 4),
-    "cat.features": lambda n: join(torch.cat, [rand(500_000 * n, width) for width in (13, 64, 3, 47)], 1),
+    "cat.features": lambda n: concat(torch.cat, [rand(500_000 * n, width) for width in (13, 64, 3, 47)], 1),
     "clone.transpose": lambda n: on(lambda x: x.T.contiguous(), rand(8192 * n, 8192, dtype=BF16)),
     "pad.images": lambda n: on(lambda x: F.pad(x, (1, 1, 1, 1)), rand(64 * n, 128, 112, 112, dtype=F16)),
     "masked_select.half": lambda n: on(torch.masked_select, rand(4096 * n, 8192), rand(4096 * n, 8192) > 0),

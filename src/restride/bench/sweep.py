@@ -13,7 +13,7 @@ from torch import Tensor
 
 from restride.bench.case import Case
 from restride.bench.inputs import BF16, F16, F32, U8, device, ids, rand, zipf
-from restride.bench.workloads import join, on
+from restride.bench.workloads import concat, on
 
 CASES = 400  # so that one is a quarter of a percent
 LEAST_BYTES, MOST_BYTES, MOST_WIDTH = 1 << 16, 1 << 31, 8192
@@ -31,9 +31,9 @@ LAYOUTS: dict[str, Callable[[Callable[..., Tensor], int, int], Tensor]] = {
 }
 LAYOUT_WEIGHTS = (3, 1, 1, 1)  # half are contiguous
 SKEWS = ("uniform", "zipf", "sorted")
-PLACES_PER_ID = (1 / 256, 1 / 16, 1 / 4, 1, 4, 16)  # from a histogram to a sparse update
-PARTS = (2, 3, 4, 8, 24)  # the last is more than one launch of a join takes
-DETERMINISTIC_SHARE = 0.15  # of the updates
+PLACES_PER_ID = (1 / 256, 1 / 16, 1 / 4, 1, 4, 16)  # from a histogram to a sparse scatter
+PARTS = (2, 3, 4, 8, 24)  # the last is more than one launch of a concat takes
+DETERMINISTIC_SHARE = 0.15  # of the scatters
 
 
 class Draw(NamedTuple):
@@ -47,7 +47,7 @@ class Draw(NamedTuple):
     layout: str  # of the data that is read
     skew: str
     places_per_id: float
-    parts: int  # inputs of a join, copies of a repeat, or the amount of a shift
+    parts: int  # inputs of a concat, copies of a repeat, or the amount of a shift
     in_place: bool
     deterministic: bool
 
@@ -62,7 +62,7 @@ class Draw(NamedTuple):
         return self._scaled(min(self.places_per_id, 1))
 
     @property
-    def walked(self) -> tuple[int, int]:
+    def entries(self) -> tuple[int, int]:
         """The shape of what is read from it, or written to it."""
         return self._scaled(min(1 / self.places_per_id, 1))
 
@@ -73,8 +73,8 @@ class Draw(NamedTuple):
         return self.data(max(self.rows // self.parts, 1), self.width)
 
     def ids(self, per_element: bool = False) -> Tensor:
-        bound, count = self.table[self.dim], self.walked[self.dim]
-        shape = self.walked if per_element else (count,)
+        bound, count = self.table[self.dim], self.entries[self.dim]
+        shape = self.entries if per_element else (count,)
         if self.skew == "uniform":
             return ids(bound, *shape)
         if self.skew == "sorted":
@@ -85,7 +85,7 @@ class Draw(NamedTuple):
         return ((stretch + shifts) % bound).flatten()[: prod(shape)].view(shape)
 
     def spread(self, index: Tensor) -> Tensor:
-        return index.unsqueeze(1 - self.dim).expand(self.walked)
+        return index.unsqueeze(1 - self.dim).expand(self.entries)
 
     def _scaled(self, share: float) -> tuple[int, int]:
         shape = [self.rows, self.width]
@@ -99,7 +99,7 @@ def _read(call: Callable[[Tensor, int, Tensor], Tensor], per_element: bool, draw
 
 def _update(method: str, per_element: bool, draw: Draw) -> Case:
     dtype, dim, index = DTYPES[draw.dtype], draw.dim, draw.ids(per_element)
-    base, source = rand(*draw.table, dtype=dtype), draw.data(*draw.walked)
+    base, source = rand(*draw.table, dtype=dtype), draw.data(*draw.entries)
     if method in ("index_copy", "scatter"):  # entries that collide are equal, so that any may win
         source.copy_(rand(*draw.table, dtype=dtype).gather(dim, index if per_element else draw.spread(index)))
 
@@ -121,7 +121,7 @@ def _embedding_backward(draw: Draw) -> Case:
     def call(grad: Tensor, index: Tensor) -> Tensor:
         return cast(Tensor, torch.ops.aten.embedding_dense_backward(grad, index, rows, -1, False))
 
-    return Case(call, (draw.data(*draw.walked), draw.ids()), sums=True)
+    return Case(call, (draw.data(*draw.entries), draw.ids()), sums=True)
 
 
 def _contiguous(draw: Draw) -> Case:
@@ -145,8 +145,8 @@ INDEXED: dict[str, Callable[[Draw], Case]] = {
 }
 OPERATORS: dict[str, Callable[[Draw], Case]] = INDEXED | {
     "masked_select": lambda d: on(torch.masked_select, d.data(d.rows, d.width), ids(d.parts, d.rows, d.width) == 0),
-    "cat": lambda d: join(torch.cat, [d.piece() for _ in range(d.parts)], d.dim),
-    "stack": lambda d: join(torch.stack, [d.piece() for _ in range(d.parts)], 1 + d.dim),
+    "cat": lambda d: concat(torch.cat, [d.piece() for _ in range(d.parts)], d.dim),
+    "stack": lambda d: concat(torch.stack, [d.piece() for _ in range(d.parts)], 1 + d.dim),
     "repeat": lambda d: on(lambda x: x.repeat((1, d.parts) if d.dim else (d.parts, 1)), d.piece()),
     "repeat_interleave": lambda d: on(lambda x: x.repeat_interleave(d.parts, d.dim), d.piece()),
     "flip": lambda d: on(lambda x: x.flip(d.dim), d.data(d.rows, d.width)),
@@ -154,7 +154,7 @@ OPERATORS: dict[str, Callable[[Draw], Case]] = INDEXED | {
     "pad": lambda d: on(lambda x: F.pad(x, (0, 0, 1, d.parts)[2 * d.dim :]), d.data(d.rows, d.width)),
     "contiguous": _contiguous,
 }
-UPDATES = ("index_add", "index_copy", "index_put", "scatter", "scatter_add", "scatter_reduce")
+SCATTERS = ("index_add", "index_copy", "index_put", "scatter", "scatter_add", "scatter_reduce")
 BY_ROWS = ("index_put", "embedding_backward")
 
 
@@ -180,8 +180,8 @@ def draw(generator: random.Random) -> Draw:
         generator.choice(SKEWS),
         generator.choice(PLACES_PER_ID),
         generator.choice(PARTS),
-        operator in UPDATES and generator.random() < 0.5,
-        operator in UPDATES and generator.random() < DETERMINISTIC_SHARE,
+        operator in SCATTERS and generator.random() < 0.5,
+        operator in SCATTERS and generator.random() < DETERMINISTIC_SHARE,
     )
 
 

@@ -69,7 +69,7 @@ def repeat(x: Tensor, *times: int) -> Case:
     return Case(lambda x: x.repeat(*times), (x,))
 
 
-def join(op: Callable[..., Tensor], parts: list[Tensor], *dim: int) -> Case:
+def concat(op: Callable[..., Tensor], parts: list[Tensor], *dim: int) -> Case:
     return Case(lambda parts: op(parts, *dim), (parts,))
 
 
@@ -117,13 +117,15 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
     "repeat.kv_heads": lambda: repeat(rand(16, 8, 1, 2048, 128, dtype=BF16), 1, 1, 4, 1, 1),
     "repeat.points": lambda: repeat(rand(2_000_000, 3), 1, 8),
     "repeat.mask": lambda: repeat(rand(32, 1, 512, 512) > 0, 1, 32, 1, 1),
-    "cat.vstack_large": lambda: join(torch.vstack, [rand(4096, 4096) for _ in range(4)]),
-    "cat.vstack_ragged": lambda: join(torch.vstack, ragged(512, 1000, 127)),
-    "cat.vstack_transposed": lambda: join(torch.vstack, [rand(4096, 4096, dtype=F16).T for _ in range(4)]),
-    "cat.kv_append": lambda: join(torch.cat, [rand(32, 8, 4095, 128, dtype=BF16), rand(32, 8, 1, 128, dtype=BF16)], 2),
-    "cat.rotate_half": lambda: join(torch.cat, list(rand(8, 32, 2048, 128, dtype=BF16).chunk(2, -1))[::-1], -1),
-    "cat.odd_features": lambda: join(torch.cat, [rand(500_000, n) for n in (13, 64, 3, 47)], 1),
-    "cat.stack_last": lambda: join(torch.stack, [rand(4096, 8192, dtype=BF16) for _ in range(2)], -1),
+    "cat.vstack_large": lambda: concat(torch.vstack, [rand(4096, 4096) for _ in range(4)]),
+    "cat.vstack_ragged": lambda: concat(torch.vstack, ragged(512, 1000, 127)),
+    "cat.vstack_transposed": lambda: concat(torch.vstack, [rand(4096, 4096, dtype=F16).T for _ in range(4)]),
+    "cat.kv_append": lambda: concat(
+        torch.cat, [rand(32, 8, 4095, 128, dtype=BF16), rand(32, 8, 1, 128, dtype=BF16)], 2
+    ),
+    "cat.rotate_half": lambda: concat(torch.cat, list(rand(8, 32, 2048, 128, dtype=BF16).chunk(2, -1))[::-1], -1),
+    "cat.odd_features": lambda: concat(torch.cat, [rand(500_000, n) for n in (13, 64, 3, 47)], 1),
+    "cat.stack_last": lambda: concat(torch.stack, [rand(4096, 8192, dtype=BF16) for _ in range(2)], -1),
     "scatter.graph_sum": lambda: aggregate(rand(NODES, 256), zipf(NODES, EDGES, 0.7), "sum"),
     "scatter.graph_sum_bf16": lambda: aggregate(rand(NODES, 256, dtype=BF16), zipf(NODES, EDGES, 0.7), "sum"),
     "scatter.graph_sum_deterministic": lambda: aggregate(rand(NODES, 256), zipf(NODES, EDGES, 0.7), "sum", True),
@@ -159,7 +161,7 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
     "small.index_select": lambda: select(rand(1000, 256), 0, ids(1000, 32)),
     "small.index_add": lambda: add(rand(100, 64), 0, ids(100, 200)),
     "small.repeat": lambda: repeat(rand(8, 64), 4, 2),
-    "small.vstack": lambda: join(torch.vstack, [rand(4, 64) for _ in range(3)]),
-    "small.vstack_many": lambda: join(torch.vstack, [rand(1, 64) for _ in range(1000)]),
+    "small.vstack": lambda: concat(torch.vstack, [rand(4, 64) for _ in range(3)]),
+    "small.vstack_many": lambda: concat(torch.vstack, [rand(1, 64) for _ in range(1000)]),
     "small.contiguous": lambda: on(lambda x: x.T.contiguous(), rand(32, 64)),
 }

@@ -54,5 +54,5 @@ def _cases(rows: int, width: int) -> dict[str, Callable[[], Case]]:
         "index_select": lambda: workloads.select(rand(rows, width), 0, ids(rows, 8 * rows)),
         "index_add": lambda: workloads.add(rand(rows, width), 0, ids(rows, 8 * rows)),
         "repeat": lambda: workloads.repeat(rand(rows, width), 2, 4),
-        "vstack": lambda: workloads.join(torch.vstack, [rand(width, rows).T for _ in range(4)]),
+        "vstack": lambda: workloads.concat(torch.vstack, [rand(width, rows).T for _ in range(4)]),
     }

@@ -28,9 +28,7 @@ class Record(Mapping[str, Tally]):
         self.difference: Difference | None = None
         self._verify, self._compare = verify, compare
         self._tallies: dict[str, Tally] = defaultdict(Tally)
-        self._fast_counts: dict[fast_path.Verdict, tuple[int, int]] | None = (
-            fast_path.counts()
-        )  # None once it is closed
+        self._fast_counts: dict[fast_path.Verdict, tuple[int, int]] | None = fast_path.counts()  # until it is closed
 
     def __getitem__(self, name: str) -> Tally:
         return self._snapshot()[name]

@@ -49,7 +49,7 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     functional = name.removesuffix("_")
     places, find = EXACT.get(functional, ((), None))
     is_sound = "out" not in kwargs and all(isinstance(args[place], Tensor) for place in places)
-    if find and is_sound and is_tracked(tensors_in(args)) and (exact := find(*args, **kwargs)):
+    if find and is_sound and (exact := find(*args, **kwargs)) and is_tracked(tensors_in(args)):
         return applied(exact, twin(functional), None if functional == name else twin(name), args, kwargs)
     return twin(name)(*args, **kwargs)
 
