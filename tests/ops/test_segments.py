@@ -123,6 +123,14 @@ def test_an_error_names_the_argument(name, spoil, error, message):
     assert repr(name) in str(raised.value) and not lines
 
 
+def test_a_lazily_negated_tensor_is_negated():
+    x, source, target, size, *_ = drawn()
+    lazy = torch.complex(x, x).conj().imag
+    assert lazy.is_neg() and torch.equal(
+        gather_reduce(lazy, source, target, size), gather_reduce(-x, source, target, size)
+    )
+
+
 def test_other_kinds_of_tensor_are_refused():
     x, source, target, size, *_ = drawn()
     with pytest.raises(NotImplementedError, match="dense tensors"):

@@ -53,6 +53,7 @@ def test_this_torch_has_them_all(monkeypatch):
     function = lambda: None  # noqa: E731
     assert private.hidden_from_dynamo(function) is function
     assert private.is_ordinary(rand(2), detect.current().dispatch_key) and not private.is_tracing()
+    assert not (private.needs_dispatcher([rand(2)]) or private.has_modes()) and private.next_node_number() >= 0
     assert private.composite_kernel(torch.ops.aten.stack.default)
     assert not lacking
     assert hasattr(torch.library.Library, "_destroy") and hasattr(torch.ops.aten.flip.default, "_dispatch_cache")
@@ -64,7 +65,7 @@ def test_each_has_a_stand_in(monkeypatch):
     tensors = torch._efficientzerotensor(3), torch.zeros(3), torch.zeros(0), torch.zeros(3, device="meta")
     monkeypatch.setattr(private, "read_address", lambda tensor: tensor.data_ptr())
     assert [private.is_lazy(Public(tensor)) for tensor in tensors] == [True, False, False, False]
-    assert not private.is_tracing()
+    assert not private.is_tracing() and private.needs_dispatcher([rand(2)]) and private.has_modes()
     with FakeTensorMode():
         assert private.is_tracing()
     assert private.holds(torch.tensor(True)) and not private.holds(torch.tensor(False))
@@ -88,7 +89,7 @@ def test_calls_gradients_and_graphs_need_none_of_torchs(monkeypatch):
     assert "gather: " in restride.explain(torch.gather, x, 1, index)
 
 
-def test_without_a_dispatch_mode_only_explain_is_lost():
+def test_without_a_dispatch_mode_the_drop_in_still_works():
     script = """
 import torch.utils._python_dispatch as modes
 kept = modes.__dict__.pop("TorchDispatchMode")

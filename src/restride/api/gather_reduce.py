@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
-from restride.fused import steps  # noqa: F401, which registers them
+from restride.fused import steps
 from restride.fused.contraction import Factor, Form, Graph, contract
 from restride.integrations.force import require_plain
 from restride.integrations.graph_operators import define_composite, is_recording
@@ -107,7 +107,7 @@ def _segments(target: Tensor, size: int) -> Tensor:
     _require_ids("target", target)
     if not (private.holds(size >= 0) and private.holds(size < INT32_LIMIT)):
         raise ValueError(f"argument 'size' must be from 0 to 2**31 - 1, not {size}")
-    return cast(Tensor, torch.ops.restride.sort(target, [size]))
+    return steps.sort(target, size)
 
 
 @private.hidden_from_dynamo

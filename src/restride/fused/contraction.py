@@ -7,6 +7,7 @@ contraction with that factor and the result swapped, so no derivative of any ord
 its own tensor does. Near a given input, a mean or an extreme is a sum with constants among its factors.
 """
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, cast
@@ -14,10 +15,10 @@ from typing import Any, Literal, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from restride.fused import steps
 from restride.integrations.derivatives import is_tracked, is_transformed
 from restride.ir.reduction import EXTREMES
 from restride.ops.contract import section_length
-from restride.runtime import private
 
 Side = Literal["source", "target", "edge"]
 
@@ -63,7 +64,7 @@ def contract(
 ) -> Tensor:
     """With `tests`, a term counts only where the product of the others among them equals the last."""
     if result.side == "source" and not graph.source_is_sorted:
-        graph = graph._replace(source=torch.ops.restride.sort(graph.source, result.shape[:1]), source_is_sorted=True)
+        graph = graph._replace(source=steps.sort(cast(Tensor, graph.source), result.shape[0]), source_is_sorted=True)
     sides, tensors = zip(*factors, *tests, strict=True)
     if not (is_tracked(tensors) or is_transformed(ids for ids in graph[:2] if ids is not None)):
         return _launch(graph, result, factors, tests, reduce)
@@ -71,7 +72,7 @@ def contract(
     return cast(Tensor, _Contraction.apply(options, graph.target, graph.source, *tensors))
 
 
-def of_operator(*args: Any) -> Tensor:
+def _of_operator(*args: Any) -> Tensor:
     """The contraction that `restride::contract` stands for, with these arguments."""
     target, source, source_is_sorted, tensors, rows, tested, (edges, *shape), dtype, reduce = args
     given = [Factor(SIDES[row], tensor) for row, tensor in zip(rows.split(), tensors, strict=True)]
@@ -87,8 +88,7 @@ def _launch(graph: Graph, result: Form, factors: Sequence[Factor], tests: Sequen
     rows = ["entry" if side == "edge" else "key" if side == near else "neighbour" for side in sides]
     neighbours = (far if "neighbour" in rows else None), far_is_sorted
     into = [graph.edges, *result.shape], result.dtype, None if result.side == "edge" else reduce
-    with private.BelowAutograd():
-        return cast(Tensor, torch.ops.restride.contract(kept, *neighbours, tensors, " ".join(rows), len(tests), *into))
+    return steps.contract(kept, *neighbours, list(tensors), " ".join(rows), len(tests), *into)
 
 
 class _Contraction(torch.autograd.Function):
@@ -186,3 +186,8 @@ def _as_sum(ctx: Any) -> tuple[Graph, list[Factor], list[Factor], Tensor | None]
 
 def _shares(divisor: Tensor | None) -> list[Factor]:
     return [] if divisor is None else [Factor("target", divisor.reciprocal())]
+
+
+steps.define_contract(_of_operator)
+# Or `apply` works it out in every call.
+cast(Any, _Contraction.forward).__signature__ = inspect.signature(_Contraction.forward)

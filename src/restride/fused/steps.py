@@ -3,20 +3,41 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from restride.backends import detect
+from restride.compiler.arguments import tensors_in
 from restride.errors import Invalid
-from restride.fused import contraction, reference
+from restride.fused import reference
 from restride.integrations import serving
 from restride.integrations.graph_operators import SERVED, define_opaque, library
 from restride.ops import CONTRACT, SORT, Operator
 from restride.ops.contract import sort_length
 from restride.runtime import private, settings
 from restride.runtime.request import Request
+
+
+def sort(index: Tensor, size: int) -> Tensor:
+    """The way through the dispatcher and back takes about 15 µs, so plain tensors skip it."""
+    return cast(Tensor, (torch.ops.restride.sort if private.needs_dispatcher([index]) else _sort)(index, [size]))
+
+
+def contract(*args: Any) -> Tensor:
+    """Unseen by autograd."""
+    if not private.needs_dispatcher(tensors_in(args)):
+        return _contract(*args)
+    with private.BelowAutograd():
+        return cast(Tensor, torch.ops.restride.contract(*args))
+
+
+def define_contract(tracked: Callable[..., Tensor]) -> None:
+    """`tracked` takes the calls that autograd has to see."""
+    arguments = "Tensor kept, Tensor? neighbours, bool neighbours_are_kept, Tensor[] factors, str rows, int tested"
+    schema = f"contract({arguments}, SymInt[] sizes, ScalarType dtype, str? reduce) -> Tensor"
+    define_opaque(schema, _contract, _contract_traced, tracked)
 
 
 def _sort(index: Tensor, sizes: list[int]) -> Tensor:
@@ -54,7 +75,7 @@ def _sort_traced(index: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 def _sort_each(info: Any, in_dims: Sequence[int], index: Tensor, sizes: Sequence[int]) -> tuple[Tensor, int]:
-    return torch.stack([torch.ops.restride.sort(ids, sizes) for ids in index.unbind(in_dims[0])]), 0
+    return torch.stack([sort(ids, sizes[0]) for ids in index.unbind(in_dims[0])]), 0
 
 
 def _contract_traced(kept: Tensor, *args: Any) -> Tensor:
@@ -63,12 +84,5 @@ def _contract_traced(kept: Tensor, *args: Any) -> Tensor:
 
 
 define_opaque("sort(Tensor index, SymInt[] sizes) -> Tensor", _sort, _sort_traced)
-define_opaque(
-    "contract(Tensor kept, Tensor? neighbours, bool neighbours_are_kept, Tensor[] factors, str rows, int tested, "
-    "SymInt[] sizes, ScalarType dtype, str? reduce) -> Tensor",
-    _contract,
-    _contract_traced,
-    contraction.of_operator,
-)
 torch.library.register_vmap("restride::sort", _sort_each, lib=library)
 SERVED.update({f"restride::{step.overloads[0]}": (step, step.overloads[0]) for step in (SORT, CONTRACT)})

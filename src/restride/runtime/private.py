@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -140,6 +140,15 @@ def is_ordinary(tensor: Tensor, key: str) -> bool:
         return bool(found.highestPriorityTypeId() == torch._C._dispatch_key_parse(key))
     except AttributeError:
         return False  # and PyTorch takes the call
+
+
+def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
+    """Whether a mode, a transform or an unusual tensor has a say in a call that autograd is not to see."""
+    try:
+        is_unusual = torch._C._dispatch_isTensorSubclassLike  # which is also true under any mode
+        return torch._C._are_functorch_transforms_active() or any(is_unusual(one) or is_lazy(one) for one in tensors)
+    except AttributeError:
+        return True  # which only costs a detour
 
 
 def register(overload: str, key: str, kernel: Callable[..., Tensor]) -> Callable[[], None]:

@@ -39,8 +39,8 @@ class Request(NamedTuple):
         """Raises `Refused` if the call is for PyTorch. `default` plans for a device that has no back end."""
         operator, args = self.operator, self._arguments()
         config = self._config(args, default)
-        # Asked of the tensors themselves, since a small call is over before it could be described.
-        pipeline.decline(operator, args, config)
+        if not config.forced:  # asked of the tensors themselves: a small call is over before it could be described
+            pipeline.decline(operator, args, config)
         # The dispatcher makes lazy tensors real by copying them, so only the copying operators ever see one.
         if operator.refusal and any(isinstance(arg, Tensor) and private.is_lazy(arg) for arg in args):
             raise Declined("a lazily conjugated, negated or zero tensor")
