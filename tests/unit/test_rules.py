@@ -18,7 +18,7 @@ def last(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "count", "sorted_ids"),
+    ("rows", "width", "count", "sorts"),
     [
         (200_000, 128, 2_000_000, True),
         (200_000, 124, 2_000_000, False),  # short rows
@@ -28,8 +28,8 @@ def last(function, *arguments):
         (2_000_000, 128, 3_000_000, False),  # little reuse
     ],
 )
-def test_a_gather_is_sorted_only_where_that_saves_much(rows, width, count, ordered):
-    assert (last(torch.index_select, meta(rows, width), 0, meta(count, dtype=I64)).name == "sorted_gather") == ordered
+def test_a_gather_is_sorted_only_where_that_saves_much(rows, width, count, sorts):
+    assert (last(torch.index_select, meta(rows, width), 0, meta(count, dtype=I64)).name == "sorted_gather") == sorts
 
 
 @pytest.mark.parametrize(
