@@ -124,10 +124,13 @@ def much_memory():
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
-    """Seed each test, spoil every new buffer so that an unwritten element shows, and leave nothing switched on."""
+    """Seed each test, spoil every new buffer so that an unwritten element shows, and leave nothing switched on.
+
+    The fast path forgets too, or it would replay these launches for a test with another profile or a planted fault.
+    """
     import restride
     from restride.integrations import registration
-    from restride.runtime import launcher
+    from restride.runtime import fast_path, launcher
 
     allocate = launcher.allocate
 
@@ -141,4 +144,5 @@ def isolated(monkeypatch):
     yield
     restride.disable()
     registration.withdraw()
+    fast_path.forget()
     torch.use_deterministic_algorithms(False)

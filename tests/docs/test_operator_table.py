@@ -161,7 +161,7 @@ def copying(name, source, target=None):
 def between_devices(name):
     if DEVICE == "cpu":
         pytest.skip("the interpreter has one device")
-    return rand(4, device="cpu").copy_(rand(8)[::2])
+    return torch.empty(4, device=DEVICE).copy_(torch.rand(8)[::2])
 
 
 def emptied(name):

@@ -4,9 +4,11 @@ import warnings
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from harness import DEVICE, LAYOUTS, assert_same, ids, python, rand
 from test_fits import network
 from test_gradients import CALLS, Stock
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import restride
@@ -105,6 +107,25 @@ def test_a_direct_call_compiles_whole_and_runs_our_kernels_in_both_passes(name):
     torch.testing.assert_close(got, want)
     assert operators[0] and operators[1] <= eager_operators[0] | eager_operators[1]
     assert bool(operators[1]) == bool(eager_operators[1])
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((3, 2), 0), ((2, 3, 2), -2), ((), 0)])
+def test_the_gradient_of_a_fills_value_needs_no_count_of_distinct_ids(shape, dim):
+    """Inductor gets that count wrong in torch 2.11."""
+    index, inputs = ids(shape[dim] if shape else 1, 4), [rand(*own).requires_grad_() for own in (shape, ())]
+    operators = set()
+
+    def noted(graph, _):
+        operators.update(str(node.target) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    def both(function):
+        result = function(inputs[0], dim, index, inputs[1])
+        return result, torch.autograd.grad(result.pow(3).sum(), inputs)
+
+    got = both(torch.compile(restride.index_fill, fullgraph=True, backend=aot_autograd(fw_compiler=noted)))
+    torch.testing.assert_close(got, both(torch.index_fill))
+    assert "restride.served_index_fill.int_Scalar" in operators and not any("unique" in name for name in operators)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax"])

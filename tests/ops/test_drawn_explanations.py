@@ -18,6 +18,8 @@ SCATTERS = {
     "scatter_add": lambda u: (u.full(), u.source()),
     "scatter_reduce": lambda u: (u.full(), u.source(), u.draw.choice(["amax", "mean", "prod"])),
 }
+# PyTorch's `nonzero`, `cumsum` and `min` copy a strided operand inside their kernels, where `explain` cannot look.
+SIZED_BY_PYTORCH, COPIES = (test_drawn_moves.index_by_mask, test_drawn_moves.repeat_interleave), ("clone", "copy_")
 
 
 def scatter(draw):
@@ -37,6 +39,8 @@ def check(kind, draw):
         with logged() as ran:
             function(*args)
     explained = [line for line in explained if not line.startswith(("clone: pytorch", "copy_: pytorch"))]
+    if kind in SIZED_BY_PYTORCH:
+        ran, explained = ([line for line in lines if not line.startswith(COPIES)] for lines in (ran, explained))
     # PyTorch's own kernel may go on to call other operators.
     last = next((n for n, line in enumerate(explained, 1) if ": pytorch" in line), None)
     assert ran[:last] == explained[:last]

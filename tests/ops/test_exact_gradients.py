@@ -77,9 +77,11 @@ REDUCTIONS = {
 )
 def test_fp16_shares_a_gradient_among_more_terms_than_it_can_count(name, reduce, way):
     x, index = torch.ones(LONG, dtype=torch.float16, device=DEVICE), ids(1, LONG)
-    with restride.use(), restride.record() as calls:
+    with restride.use(min_bytes=32 << 20), restride.record() as calls:
         got = way(lambda x: REDUCTIONS[name](x, index, reduce), x, x[:1] * 1024)
-    assert way is transformed or calls["scatter_reduce" if "scatter" in name else "index_reduce"].served
+    # PyTorch's own small extreme is exact, so there only the derivative is ours.
+    is_served = name == "direct" or (reduce == "mean" and way is not transformed)
+    assert bool(calls["scatter_reduce" if "scatter" in name else "index_reduce"].served) == is_served
     torch.testing.assert_close(got, x * (1024 / LONG), rtol=1e-3, atol=0)
 
 

@@ -24,7 +24,7 @@ def formula(x, source, target, size, weight, reduce, rounded=F64):
     if reduce in ("amax", "amin"):
         terms = terms + (terms.float().to(rounded) - terms).detach().nan_to_num(0) * (rounded != F64)
     result = terms.new_full((size, *x.shape[1:]), torch.nan).scatter_reduce(0, index, terms, reduce, include_self=False)
-    return result.where(torch.zeros(result.shape, dtype=torch.bool).scatter(0, index, True), 0)
+    return result.where(torch.zeros_like(result, dtype=torch.bool).scatter(0, index, True), 0)
 
 
 def check(*arguments, function=restride.gather_reduce):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, torch.complex64, torch.complex128]
 TALLY = Counter()  # of the present test's drawn cases
+HEARD = {}  # when Python last logged each line
 
 
 def rand(*shape, dtype=torch.float32, device=DEVICE):
@@ -67,19 +69,23 @@ WRITABLE = [name for name in LAYOUTS if name != "expanded"]
 def logged(copies=False):
     """A line for each call in the block, as the debug log would have it. The log stays off, so the fast path stays on.
 
+    That only counts its calls, so those that it takes in a row come in the order in which Python last met them.
     Unless asked for, it leaves out the `copies` that PyTorch and the tests make all along, and that stay PyTorch's.
     """
     lines, counted = [], fast_path.counts()
 
     def catch_up():
+        missed = []
         for verdict, (calls, _) in fast_path.counts().items():
             line = f"{verdict.operator}: {verdict.detail if verdict.served else f'pytorch ({verdict.detail})'}"
-            lines.extend([line] * (calls - counted.get(verdict, (0, 0))[0]))
+            missed += [line] * (calls - counted.get(verdict, (0, 0))[0])
             counted[verdict] = calls, 0
+        lines.extend(sorted(missed, key=lambda line: HEARD.get(line, 0)))
 
     def note(form, *values, outer=logger.debug):
         catch_up()
         lines.append(form % values)
+        HEARD[lines[-1]] = time.perf_counter_ns()
         outer(form, *values)
 
     try:

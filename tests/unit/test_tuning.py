@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from catalogue import CATALOGUE, FULL_SIZE
-from harness import DEVICE, logged, rand, steps_of
+from harness import DEVICE, forget_plans, logged, rand, steps_of
 
 import restride
 from restride.backends import Tile, detect, shipped, tuning
@@ -114,6 +114,7 @@ def test_later_calls_follow_the_file(capsys):
 
     path.write_text(path.read_text() + "rows = many\n")
     detect.forget()
+    forget_plans()
     with restride.use(), pytest.raises(ValueError, match="line 9: rows must be"):
         rand(512).repeat(2)
     assert main(["info"]) == 2 and "line 9" in capsys.readouterr().err

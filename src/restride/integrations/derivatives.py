@@ -209,6 +209,18 @@ def _index_add(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: com
     return scaled if isinstance(alpha, complex) and base.dtype == source.dtype and base.is_complex() else None
 
 
+def _index_fill(base: Tensor, dim: int, index: Tensor, value: Tensor) -> Function | None:
+    """PyTorch's gradient of `value` takes the distinct ids, whose count Inductor gets wrong in torch 2.11."""
+
+    def by_mask(function: Function, *args: Any) -> Tensor:
+        filled = function(*args[:3], value.detach())
+        shape = [length if axis == dim % base.dim() else 1 for axis, length in enumerate(base.shape)]
+        chosen = function(base.new_zeros(shape, dtype=torch.bool), dim, index, True)
+        return torch.where(chosen, value.to(filled), filled)
+
+    return by_mask if value.requires_grad and private.is_tracing() else None
+
+
 def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool) -> Function | None:
     """PyTorch's derivative ignores `scale_grad_by_freq`, and takes a padding id for a row."""
 
@@ -229,6 +241,7 @@ EXACT: dict[str, tuple[tuple[int, ...], Callable[..., Function | None]]] = {
     "index_reduce": ((0, 2, 3), _reduction),
     "scatter_reduce": ((0, 2, 3), _reduction),
     "index_add": ((0, 3), _index_add),
+    "index_fill": ((0, 2, 3), _index_fill),
     "embedding_dense_backward": ((0, 1), _embedding_backward),
 }
 

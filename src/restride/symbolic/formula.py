@@ -33,24 +33,9 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "magic": _magic,
 }
 
-
-class Guard(NamedTuple):
-    """The range that a register must lie in, ends included."""
-
-    register: int
-    low: int
-    high: int
-
-
-class Instruction(NamedTuple):
-    """`register = operation(left, right)`, all three by number. The result must lie from `low` to `high`."""
-
-    register: int
-    operation: str
-    left: int
-    right: int
-    low: int
-    high: int
+# Plain tuples, which the loop unpacks much sooner than named ones. Ranges include their ends.
+Guard = tuple[int, int, int]  # a register, and the range that it must lie in
+Instruction = tuple[int, str, int, int, int, int]  # `register = operation(left, right)` by number, and such a range
 
 
 class Formula(NamedTuple):
@@ -71,7 +56,7 @@ class Formula(NamedTuple):
         return values
 
     def __str__(self) -> str:
-        computed = {instruction.register for instruction in self.instructions}
+        computed = {register for register, *_ in self.instructions}
         first = len(self.guards)
 
         def name(register: int) -> str:

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeVar, cast
 
-from restride.symbolic.formula import INT64_MAX, INT64_MIN, OPERATIONS, Formula, Guard, Instruction
+from restride.symbolic.formula import INT64_MAX, INT64_MIN, OPERATIONS, Formula
 
 Value = TypeVar("Value")
 
@@ -51,10 +51,10 @@ class Trace:
         instructions, wanted = [], set(self._wanted)
         for (operation, left, right), symbol in reversed(self._computed.items()):
             if symbol.register in wanted or (symbol.low, symbol.high) != (INT64_MIN, INT64_MAX):
-                instructions.append(Instruction(symbol.register, operation, left, right, symbol.low, symbol.high))
+                instructions.append((symbol.register, operation, left, right, symbol.low, symbol.high))
                 wanted |= {left, right}
         ranges = ((size.low, size.high) if type(size) is Symbol else (size, size) for size in self.sizes)
-        guards = tuple(Guard(register, *limits) for register, limits in enumerate(ranges))
+        guards = tuple((register, low, high) for register, (low, high) in enumerate(ranges))
         return Formula(tuple(self._registers), guards, tuple(reversed(instructions)))
 
     def _number(self, value: Any) -> int:
