@@ -94,3 +94,11 @@ def test_several_indices_are_read_in_place():
     rows, columns = meta(3000, 1, dtype=torch.int64), meta(3000, dtype=torch.int64)
     text = restride.explain(restride.index_put_, meta(10**4, 10**4), [rows, columns], meta())
     assert int(text.split("to move, ")[1].split()[0].replace(",", "")) < 20_000
+
+
+def test_of_two_reasons_to_hand_back_it_gives_the_drop_ins():
+    call = torch.channel_shuffle, rand(0, 4, 2), 2
+    with restride.use(min_bytes=1), logged() as lines:
+        text = restride.explain(*call)
+        call[0](*call[1:])
+    assert text == lines[0] == "channel_shuffle: pytorch (below min_bytes)"

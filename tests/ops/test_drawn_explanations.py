@@ -19,7 +19,7 @@ SCATTERS = {
     "scatter_reduce": lambda u: (u.full(), u.source(), u.draw.choice(["amax", "mean", "prod"])),
 }
 # PyTorch's `nonzero`, `cumsum` and `min` copy a strided operand inside their kernels, where `explain` cannot look.
-SIZED_BY_PYTORCH, COPIES = (test_drawn_moves.index_by_mask, test_drawn_moves.repeat_interleave), ("clone", "copy_")
+SIZED_BY_PYTORCH = test_drawn_moves.index_by_mask, test_drawn_moves.repeat_interleave
 
 
 def scatter(draw):
@@ -38,9 +38,8 @@ def check(kind, draw):
         explained = re.findall(r"^\w+: .*", restride.explain(function, *args), re.M)
         with logged() as ran:
             function(*args)
-    explained = [line for line in explained if not line.startswith(("clone: pytorch", "copy_: pytorch"))]
-    if kind in SIZED_BY_PYTORCH:
-        ran, explained = ([line for line in lines if not line.startswith(COPIES)] for lines in (ran, explained))
+    unseen = ("clone", "copy_") if kind in SIZED_BY_PYTORCH else ("clone: pytorch", "copy_: pytorch", "copy_: empty")
+    ran, explained = ([line for line in lines if not line.startswith(unseen)] for lines in (ran, explained))
     # PyTorch's own kernel may go on to call other operators.
     last = next((n for n, line in enumerate(explained, 1) if ": pytorch" in line), None)
     assert ran[:last] == explained[:last]

@@ -82,7 +82,12 @@ class _Explainer(Interceptor):
                     return request.decide(backend).without_overlap(), ""
             except Declined as declined:
                 reason = str(declined)
-        return request._replace(settings=settings.forced()).decide(backend).without_overlap(), reason
+        try:
+            return request._replace(settings=settings.forced()).decide(backend).without_overlap(), reason
+        except Refused:
+            if settings.active:  # the drop-in stops at its first reason
+                raise Declined(reason) from None
+            raise
 
 
 class _CircularPads(torch.overrides.TorchFunctionMode):
