@@ -44,6 +44,11 @@ TRANSFORMS = {
     "vmap": lambda f, count: func.vmap(f),
     "per_sample": lambda f, count: func.vmap(TRANSFORMS["grad"](f, count)),
 }
+FAIL_IN_PYTORCH = {
+    "jacfwd": ("clone", "index_reduce", "index_select_0d_index"),
+    "vmap": ("clone",),
+    "per_sample": ("clone", "index_select_0d_index"),
+}
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -55,6 +60,8 @@ def test_a_transform_gives_pytorchs_result_by_our_kernels(name, transform):
     try:
         want = TRANSFORMS[transform](stock, len(inputs))(*inputs)
     except RuntimeError as error:
+        if name not in FAIL_IN_PYTORCH.get(transform, ()):
+            raise
         pytest.skip(f"PyTorch's own operator fails there: {error}")
     with served():
         got = TRANSFORMS[transform](ours, len(inputs))(*inputs)
