@@ -38,7 +38,7 @@ def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tin
     return result if tiny else with_costs(result, times, peaks)
 
 
-def checked(name: str, stock: Outcome, ours: Outcome, exact: Outcome | None) -> ModelResult:
+def checked(name: str, stock: Outcome, ours: Outcome, exact: Outcome | None, as_near: float = AS_NEAR) -> ModelResult:
     want = stock()
     noise = _distance(stock(), want)
     with restride.record() as calls:
@@ -51,7 +51,7 @@ def checked(name: str, stock: Outcome, ours: Outcome, exact: Outcome | None) -> 
             truth = exact()
             result.float64_errors = {"restride": _distance(got, truth), "eager": _distance(want, truth)}
     far = result.float64_errors
-    nearer = far is not None and far["restride"] <= AS_NEAR * far["eager"]
+    nearer = far is not None and far["restride"] <= as_near * far["eager"]
     if not nearer and result.error > max(NOISE_FACTOR * noise, FP32_ERROR):
         result.problem = f"wrong: {result.error:.1e} from PyTorch's outputs and gradients"
     return result

@@ -18,6 +18,7 @@ from restride.bench.trainings import Batch, Forward, Training
 
 FIRST_STEPS = 30  # in which most kernels are compiled
 ROUND_MS, MOST_STEPS = 50, 6  # between two waits for the device
+AS_NEAR = 2  # under autocast, a more accurate sum may undo an error that happened to offset another operator's
 
 
 @dataclass
@@ -49,8 +50,10 @@ class Trainer:
             return wall_us(lambda: self.step(next(batches)), count) / 1e3
 
     def gradients(self, batch: Batch) -> list[Tensor]:
+        """Without the loss, which can be thousands of times as large, and would hide their errors."""
         with self.switch():
-            return _outcome(self.training, self.training.model, self.forward, batch)
+            _backward(self.training, self.training.model, self.forward, batch)
+        return steps.gradients(self.training.model)
 
 
 @contextlib.contextmanager
@@ -85,7 +88,7 @@ def compare(name: str, build: Callable[[bool], Training], min_bytes: int | None,
     with trainers(build, min_bytes, tiny) as (stock, ours):
         training, batch = stock.training, stock.training.batch()
         exact = partial(_in_float64, training, batch)
-        result = steps.checked(name, partial(stock.gradients, batch), partial(ours.gradients, batch), exact)
+        result = steps.checked(name, partial(stock.gradients, batch), partial(ours.gradients, batch), exact, AS_NEAR)
         if tiny:
             return result
         for trainer in (stock, ours):
@@ -96,20 +99,16 @@ def compare(name: str, build: Callable[[bool], Training], min_bytes: int | None,
     return steps.with_costs(result, times, peaks)
 
 
-def _backward(training: Training, model: nn.Module, forward: Forward, batch: Batch) -> Tensor:
+def _backward(training: Training, model: nn.Module, forward: Forward, batch: Batch) -> None:
     model.zero_grad()
     with torch.autocast(device(), BF16, enabled=training.autocast):
         loss = training.loss(forward, *batch)
     loss.backward()
-    return loss.detach()
-
-
-def _outcome(training: Training, model: nn.Module, forward: Forward, batch: Batch) -> list[Tensor]:
-    return [_backward(training, model, forward, batch), *steps.gradients(model)]
 
 
 def _in_float64(training: Training, batch: Batch) -> list[Tensor]:
     """Which autocast leaves alone."""
     model = copy.deepcopy(training.model).double()
     wide = tuple(x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in batch)
-    return _outcome(training, model, model, wide)
+    _backward(training, model, model, wide)
+    return steps.gradients(model)
