@@ -8,7 +8,6 @@ import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -19,6 +18,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import restride
 from restride.bench.inputs import BF16, device, ids, rand, zipf
+from restride.bench.networks import perceptron
 
 PACKAGES = ("transformers", "torch_geometric")
 
@@ -157,8 +157,8 @@ class Recommender(nn.Module):
             nn.Embedding.from_pretrained(torch.randn(n, width) / width**0.5, False) for n in rows
         )
         self.pairs = torch.tril_indices(len(rows) + 1, len(rows) + 1, offset=-1)
-        self.bottom = _perceptron(13, 512, 256, width)
-        self.top = _perceptron(width + self.pairs.shape[1], 1024, 1024, 512, 256).append(nn.Linear(256, 1))
+        self.bottom = perceptron(13, 512, 256, width).append(nn.ReLU())
+        self.top = perceptron(width + self.pairs.shape[1], 1024, 1024, 512, 256, 1)
 
     def forward(self, dense: Tensor, sparse: list[Tensor]) -> Any:
         own = self.bottom(dense)
@@ -187,10 +187,6 @@ def _transformer(head: str, kind: str, **config: object) -> Any:
 
 def _tokens(words: int, *shape: int) -> Tensor:
     return zipf(words, torch.Size(shape).numel(), 1.0).view(shape)
-
-
-def _perceptron(*widths: int) -> nn.Sequential:
-    return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -65,6 +65,16 @@ class ShapesResult:
 
 
 @dataclass
+class StartUpResult:
+    name: str
+    stock_cold_s: float
+    restride_cold_s: float
+    stock_warm_s: float
+    restride_warm_s: float
+    longest_stall_s: float  # restride's longest step with empty caches, or its switching on
+
+
+@dataclass
 class Report:
     device: str
     versions: dict[str, str]
@@ -76,6 +86,11 @@ class Report:
     first_calls: dict[str, dict[str, float]] = field(default_factory=dict)
     backend: str = ""
     sweep_seed: int | None = None
+    start_ups: list[StartUpResult] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.cases or self.models or self.new_shapes or self.first_calls or self.start_ups)
 
     @property
     def contenders(self) -> list[str]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import restride
 from restride.bench import inputs
@@ -23,56 +23,51 @@ NOISE_FACTOR = 2  # two runs of PyTorch differ by their noise; a third may be th
 FP32_ERROR = 1e-6
 AS_NEAR = 1.05  # where other operators' roundings outweigh ours, the two distances from float64 differ by chance
 
+Outcome = Callable[[], list[Tensor]]  # a step's output, and its gradients
+
 
 def compare(name: str, build: Callable[[bool], Step], min_bytes: int | None, tiny: bool = False) -> ModelResult:
     torch.manual_seed(0)
     step = build(tiny)
-    switch = step.rewritten or partial(switched_on, min_bytes=min_bytes)
+    switches: list[Switch] = [contextlib.nullcontext, step.rewritten or partial(switched_on, min_bytes=min_bytes)]
+    stock, ours = (partial(_outcome, step, switch) for switch in switches)
     with determinism(step.deterministic, fills=True):
-        stock = _outcome(step)
-        noise = _distance(_outcome(step), stock)
-        with switch(), restride.record() as calls:
-            ours = _outcome(step)
-        times = [] if tiny else _rounds(step, switch)
-        peaks = [] if tiny else [_peak_bytes(step, around) for around in (contextlib.nullcontext, switch)]
-    served, handed_back = (
-        sum(tally.served for tally in calls.values()),
-        sum(sum(tally.handed_back.values()) for tally in calls.values()),
-    )
-    result = ModelResult(name, served, handed_back, _distance(ours, stock), noise)
-    if times:
-        result.stock_ms, result.restride_ms = (round(statistics.median(own), 2) for own in zip(*times, strict=True))
-        ratios = statistics.quantiles([before / after for before, after in times], n=4)
-        result.stock_peak_bytes, result.restride_peak_bytes = peaks
-        result.rounds, result.speedups = len(times), [round(ratio, 3) for ratio in ratios]
-    if result.error and step.model.training:
+        times = [] if tiny else rounds(*(partial(_milliseconds, step, switch) for switch in switches))
+        peaks = [] if tiny else [peak_bytes(step, switch) for switch in switches]
+        result = checked(name, stock, ours, partial(_in_float64, step) if step.model.training else None)
+    return result if tiny else with_costs(result, times, peaks)
+
+
+def checked(name: str, stock: Outcome, ours: Outcome, exact: Outcome | None, as_near: float = AS_NEAR) -> ModelResult:
+    want = stock()
+    noise = _distance(stock(), want)
+    with restride.record() as calls:
+        got = ours()
+    served = sum(tally.served for tally in calls.values())
+    handed_back = sum(sum(tally.handed_back.values()) for tally in calls.values())
+    result = ModelResult(name, served, handed_back, _distance(got, want), noise)
+    if result.error and exact:
         with contextlib.suppress(torch.OutOfMemoryError):
-            exact = _outcome(replace(step, model=step.model.double(), inputs=tuple(x.double() for x in step.inputs)))
-            result.float64_errors = {"restride": _distance(ours, exact), "eager": _distance(stock, exact)}
+            truth = exact()
+            result.float64_errors = {"restride": _distance(got, truth), "eager": _distance(want, truth)}
     far = result.float64_errors
-    nearer = far is not None and far["restride"] <= AS_NEAR * far["eager"]
+    nearer = far is not None and far["restride"] <= as_near * far["eager"]
     if not nearer and result.error > max(NOISE_FACTOR * noise, FP32_ERROR):
         result.problem = f"wrong: {result.error:.1e} from PyTorch's outputs and gradients"
     return result
 
 
-def _rounds(step: Step, switch: Switch) -> list[tuple[float, float]]:
+def rounds(stock: Callable[[], float], ours: Callable[[], float]) -> list[tuple[float, float]]:
+    """The two times of each round but the first, which may compile."""
+    stock(), ours()
     times: list[tuple[float, float]] = []
     end = time.perf_counter() + SECONDS
     while len(times) < LEAST_ROUNDS or time.perf_counter() < end:
-        stock = _milliseconds(step)
-        with switch():
-            times.append((stock, _milliseconds(step)))
+        times.append((stock(), ours()))
     return times
 
 
-def _milliseconds(step: Step) -> float:
-    """Of the second of two steps."""
-    step()
-    return wall_us(step) / 1e3
-
-
-def _peak_bytes(step: Step, switch: Switch) -> int:
+def peak_bytes(step: Callable[[], object], switch: Switch) -> int:
     """All that is allocated at a step's worst moment: weights, data and kept sorts too."""
     module = torch.get_device_module(inputs.device())
     gc.collect()  # an earlier model may be held by a cycle
@@ -82,9 +77,36 @@ def _peak_bytes(step: Step, switch: Switch) -> int:
     return int(module.max_memory_allocated())
 
 
-def _outcome(step: Step) -> list[Tensor]:
+def with_costs(result: ModelResult, times: list[tuple[float, float]], peaks: list[int]) -> ModelResult:
+    result.stock_ms, result.restride_ms = (round(statistics.median(own), 2) for own in zip(*times, strict=True))
+    ratios = statistics.quantiles([before / after for before, after in times], n=4)
+    result.stock_peak_bytes, result.restride_peak_bytes = peaks
+    result.rounds, result.speedups = len(times), [round(ratio, 3) for ratio in ratios]
+    return result
+
+
+def gradients(model: nn.Module) -> list[Tensor]:
+    return [weight.grad.to_dense() for weight in model.parameters() if weight.grad is not None]
+
+
+def _milliseconds(step: Step, switch: Switch) -> float:
+    """Of the second of two steps."""
+    with switch():
+        step()
+        return wall_us(step) / 1e3
+
+
+def _outcome(step: Step, switch: Switch) -> list[Tensor]:
     """A loss says nothing of the backward pass, so the gradients count too."""
-    return [step(), *(weight.grad.data for weight in step.model.parameters() if weight.grad is not None)]
+    with switch():
+        output = step()
+    return [output, *(gradient.data for gradient in gradients(step.model))]  # `double` replaces a gradient's own data
+
+
+def _in_float64(step: Step) -> list[Tensor]:
+    """This converts the model for good, so it comes last."""
+    wide = replace(step, model=step.model.double(), inputs=tuple(x.double() for x in step.inputs))
+    return _outcome(wide, contextlib.nullcontext)
 
 
 def _distance(got: list[Tensor], want: list[Tensor]) -> float:

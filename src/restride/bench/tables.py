@@ -45,7 +45,8 @@ def show(report: Report) -> None:
         extra = None if case.extra_bytes is None else case.extra_bytes / 1e6
         times = (_cell(value, 0 if case.floor_us else 1) for value in (case.floor_us, *map(case.us, contenders)))
         table.add_row(case.name, case.schedule, *times, _cell(case.over_floor("restride"), 2), _cell(extra, 1))
-    others = (_pairs_table, _skew_table, _scale_table, _sweep_table, _models_table, _shapes_table, _first_calls_table)
+    others = [_pairs_table, _skew_table, _scale_table, _sweep_table]
+    others += [_models_table, _shapes_table, _first_calls_table, _start_ups_table]
     output.print(report.title, *(filled for filled in (table, *(make(report) for make in others)) if filled.rows))
     for model in report.models:
         if model.problem:
@@ -157,6 +158,13 @@ def _first_calls_table(report: Report) -> Table:
     table = plain_table(["first in a process"], [f"{state} cache, s" for state in report.first_calls])
     for step in report.first_calls.get("cold", ()):
         table.add_row(step, *(_cell(seconds[step], 3) for seconds in report.first_calls.values()))
+    return table
+
+
+def _start_ups_table(report: Report) -> Table:
+    table = plain_table(["first steps, s"], ["eager, cold", "restride", "eager, warm", "restride", "longest stall"])
+    for name, *seconds in map(astuple, report.start_ups):
+        table.add_row(name, *(_cell(value, 1) for value in seconds))
     return table
 
 

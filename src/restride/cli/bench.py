@@ -11,7 +11,7 @@ import torch
 import restride
 from restride.backends import detect
 from restride.backends.profile import device_name
-from restride.bench import host, measure, models, report, steps, sweep, tables
+from restride.bench import host, measure, models, report, start_up, steps, sweep, tables, trainer, trainings
 from restride.bench.family import FAMILY
 from restride.bench.fused import FUSED
 from restride.bench.pairs import PAIRS
@@ -31,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Time restride beside its peers and the memory floor, and check every result."
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--models", action="store_true", help="time whole models instead; needs the models extra")
+    kind.add_argument("--training", action="store_true", help="time training on changing batches instead; likewise")
+    kind.add_argument("--start-up", action="store_true", help="time the first steps of that training instead")
     kind.add_argument("--host", action="store_true", help="time the planning of new shapes, and first calls, instead")
     kind.add_argument("--sweep", type=int, metavar="SEED", help=f"time {sweep.CASES} drawn cases beside eager instead")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
@@ -46,8 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     cases = CASES if options.sweep is None else sweep.cases(options.sweep)
-    known = models.MODELS if options.models else [*host.SEQUENCES, FIRST_CALLS] if options.host else cases
-    names = setting.matching(options.only, known, "--list names them")
+    names = setting.matching(options.only, _other_names(options) or cases, "--list names them")
     if options.list:
         print("\n".join(names))
         return 0
@@ -66,6 +67,10 @@ def run(options: argparse.Namespace) -> int:
         for name in tables.with_progress(names):
             if options.models:
                 results.models.append(steps.compare(name, models.MODELS[name], options.min_bytes))
+            elif options.training:
+                results.models.append(trainer.compare(name, trainings.TRAININGS[name], options.min_bytes))
+            elif options.start_up:
+                results.start_ups.append(start_up.compare(name, options.min_bytes))
             elif name == FIRST_CALLS:
                 results.first_calls = host.first_calls()
             elif options.host:
@@ -73,10 +78,17 @@ def run(options: argparse.Namespace) -> int:
             else:
                 results.cases.append(measure.compare(name, cases[name], peers, bandwidth, options.min_bytes))
     finally:  # an interrupted run keeps what it measured
-        if results.cases or results.models or results.new_shapes or results.first_calls:
+        if not results.is_empty:
             _publish(results, options)
     problems = [case.timings["restride"].problem for case in results.cases] + [one.problem for one in results.models]
     return int(any(problems))
+
+
+def _other_names(options: argparse.Namespace) -> list[str]:
+    """What is to be timed, unless that is single calls."""
+    if options.training or options.start_up:
+        return list(trainings.TRAININGS)
+    return list(models.MODELS) if options.models else [*host.SEQUENCES, FIRST_CALLS] if options.host else []
 
 
 def _publish(results: report.Report, options: argparse.Namespace) -> None:
@@ -105,10 +117,11 @@ def _check_options(options: argparse.Namespace) -> None:
         raise UserError("--json and --chart name the same file")
     for path in paths:
         check_output(path, options.force)
-    if (options.models or options.host or options.sweep is not None) and (options.chart or options.peers):
-        raise UserError("--chart and --peers are for the operators' cases, not for --models, --host or --sweep")
-    if options.models and (missing := [name for name in models.PACKAGES if importlib.util.find_spec(name) is None]):
-        raise UserError(f"--models needs {' and '.join(missing)}: in restride's folder, pip install '.[models]'")
+    if (_other_names(options) or options.sweep is not None) and (options.chart or options.peers):
+        raise UserError("--chart and --peers are for the operators' cases, which are timed by default")
+    needed = models.PACKAGES if options.models else trainings.PACKAGES if options.training or options.start_up else ()
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise UserError(f"this needs {' and '.join(missing)}: in restride's folder, pip install '.[models]'")
     if options.chart and options.chart.suffix.lower() not in CHART_SUFFIXES:
         raise UserError(f"--chart must end in one of {', '.join(CHART_SUFFIXES)}")
     if options.chart and importlib.util.find_spec("matplotlib") is None:
