@@ -24,6 +24,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share it, and so buil
     _cache = tempfile.TemporaryDirectory(prefix="restride-tests-")
     os.environ["RESTRIDE_CACHE_DIR"] = os.environ["RESTRIDE_TUNING_DIR"] = _cache.name
 os.environ.pop("RESTRIDE_BACKEND", None)
+os.environ["RESTRIDE_WAIT"] = "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for models in deterministic mode
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("harness")

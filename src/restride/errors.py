@@ -13,6 +13,10 @@ class Declined(Refused):
     arguments: tuple[Any, ...] | None = None  # for PyTorch to take instead, if work has gone into them
 
 
+class Pending(Refused):
+    """A kernel is still being compiled."""
+
+
 class Invalid(Refused):
     """The call breaks one of PyTorch's rules. It goes to PyTorch, which raises its own error."""
 

@@ -27,6 +27,7 @@ NO_BACKEND = (
 )
 
 chosen: Choice = None  # by `backend=`, which outranks the environment
+epoch = 0  # what was found before the last `forget` may no longer hold
 
 
 def is_set(variable: str) -> bool:
@@ -90,6 +91,8 @@ def current_device() -> torch.device | None:
 
 def forget() -> None:
     """Read the environment and the tuning files again."""
+    global epoch
+    epoch += 1
     for_process.cache_clear()
     _tuned.cache_clear()
 
@@ -162,6 +165,8 @@ def _interpreted(backend: Backend) -> Backend:
         driver=None,
         min_bytes=0,
         min_bytes_per_input=0,
+        min_python_bytes=0,
+        min_python_bytes_per_input=0,
         # Each program takes milliseconds here, and these two decide how many some schedules have.
         max_index_scan_entries=min(backend.thresholds.max_index_scan_entries, 256),
         samples=min(backend.tiles.samples, 128),

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from restride.backends.cuda import CudaDriver
 from restride.backends.profile import (
     ATOMIC_TYPES,
     KIB,
     MIB,
     Backend,
-    Driver,
     Hardware,
+    Thresholds,
     Tile,
     Tiles,
     Toolchain,
@@ -21,7 +22,6 @@ from restride.backends.profile import (
 from restride.ir.arithmetic import power_below
 
 BRANDS = re.compile("nvidia|tesla|quadro|geforce|titan|grid", re.IGNORECASE)
-DRIVER = Driver(("libcuda.so.1", "cuLaunchKernel"), ("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"))
 
 
 def has_cuda_device() -> bool:
@@ -75,7 +75,10 @@ PROFILE = Backend(
     pointer_tables=True,
     device_asserts=True,
     gathers=Tile(warps=32, depth=4),  # a large tile finds more of a long axis in its own L1
+    min_bytes=MIB,
+    min_bytes_per_input=0,
     hardware=Hardware(cache_partitions=2, vector_atomic_types=frozenset({"float32"})),
-    toolchain=Toolchain(DRIVER, chained_loops=True),
+    toolchain=Toolchain(CudaDriver(), chained_loops=True),
     tiles=Tiles(radix=Tile(warps=4, depth=32)),
+    thresholds=Thresholds(min_python_bytes=32 * MIB, min_python_bytes_per_input=8 * MIB),
 )

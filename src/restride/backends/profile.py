@@ -1,10 +1,10 @@
 """`Backend`: all that restride knows about a kind of device. The defaults assume as little of it as they can."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from math import ceil, sqrt
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
@@ -31,11 +31,21 @@ class RowTiles(NamedTuple):
     warps: int
 
 
-class Driver(NamedTuple):
-    """The library and the name of two C functions, with which the fast path launches kernels by itself."""
+class Driver(Hashable, Protocol):
+    """The vendor's own, with which kernels are loaded and launched without Triton. Devices are given by number."""
 
-    launch: tuple[str, str]  # takes what `Driver` in replay.h says
-    current_stream: tuple[str, str]
+    @property
+    def functions(self) -> Sequence[Any]:
+        """The C functions that `Driver` in job.h lists."""
+
+    def target(self, device: int) -> tuple[str, int, int]:
+        """The fields of Triton's `GPUTarget`."""
+
+    def load(self, binary: bytes, name: str, shared_bytes: int, device: int) -> int:
+        """Gives the function's handle, which is valid for good."""
+
+    def launch(self, function: int, grid: tuple[int, int, int], device: int, arguments: Sequence[int]) -> None:
+        """On the current stream. `grid` is the programs, and each one's threads and shared bytes."""
 
 
 class Hardware(NamedTuple):
@@ -81,10 +91,12 @@ class Tiles(NamedTuple):
 
 
 class Thresholds(NamedTuple):
-    """Where one schedule overtakes another."""
+    """Where one schedule overtakes another, or PyTorch."""
 
+    # Where `min_bytes` and its kin are the fast path's, these are for the calls that Python has to serve.
+    min_python_bytes: int = 0
+    min_python_bytes_per_input: int = 0
     max_unaligned_bytes: int = 2  # wider elements leave time to work out each one's address
-    max_concat_launches: int = 4  # more than this, and a table is cheaper
     max_index_scan_entries: int = 2048  # an index that every program can afford to read whole
     max_index_scan_programs: int = 4096  # past this, all those readings take longer than a sort
     max_pairwise_length: int = 8  # comparing every pair of entries on the axis is quadratic

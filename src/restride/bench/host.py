@@ -67,16 +67,16 @@ def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
     for remembered in (call.LAUNCHERS, signature.ANSWERS, loader.LOADED):
         remembered.clear()
     fast_path.forget()
-    job_for, plannings, times = signature.job_for, [], []
+    answer_for, plannings, times = signature.answer_for, [], []
 
     def timed(*args: Any) -> Any:
         start = time.perf_counter()
-        job = job_for(*args)
+        bound = answer_for(*args)
         plannings.append((time.perf_counter() - start) * 1e6)
-        return job
+        return bound
 
     torch.empty(SPARE_BYTES, dtype=torch.uint8, device=device())
-    with restride.use(min_bytes=0), mock.patch.object(signature, "job_for", timed):
+    with restride.use(min_bytes=0), mock.patch.object(signature, "answer_for", timed):
         for size in sizes:
             function, *args = SEQUENCES[name](size)
             kernels = len(loader.LOADED)

@@ -23,7 +23,7 @@ def compare(name: str, min_bytes: int | None, tiny: bool = False) -> StartUpResu
 
 def _cold_and_warm(*arguments: object) -> list[list[float]]:
     with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | {cache: f"{folder}/{cache}" for cache in CACHES}
+        variables = os.environ | {cache: f"{folder}/{cache}" for cache in CACHES} | {"RESTRIDE_WAIT": "0"}
         command = [sys.executable, "-m", __name__, json.dumps(arguments)]
         outputs = [subprocess.check_output(command, env=variables) for _ in range(2)]
     return [json.loads(output.splitlines()[-1]) for output in outputs]

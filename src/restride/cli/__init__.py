@@ -1,6 +1,7 @@
 """The `restride` command."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import restride
 from restride.cli import bench, demo, info, run, selftest, tune
 from restride.cli.errors import UserError
 from restride.errors import BadSetting
+from restride.runtime import settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     actions.add_parser("clear", help="delete them").set_defaults(run=info.clear_cache)
     options = parser.parse_args(argv)
     try:
-        return int(options.run(options))
+        with contextlib.nullcontext() if options.run is run.run else settings.waiting():
+            return int(options.run(options))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 1

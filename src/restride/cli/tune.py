@@ -11,7 +11,7 @@ from restride.backends.profile import device_name
 from restride.bench import tables
 from restride.cli import setting
 from restride.cli.errors import UserError, check_output
-from restride.runtime import code_cache, settings
+from restride.runtime import files, settings
 from restride.tuner import search
 
 
@@ -50,6 +50,7 @@ def run(options: argparse.Namespace) -> int:
         gain = f"{found.gain:.2f}x" if found.gain and found.value != before else ""
         table.add_row(name, tuning.written(before), tuning.written(found.value), gain)
     tables.console().print(f"{device_name(device)}, back end {backend.name}, torch {torch.__version__}", table)
-    code_cache.store(path, tuning.text(backend, device_name(device), rules).encode())
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    files.store(path, tuning.text(backend, device_name(device), rules).encode())
     print(f"Saved {path}, which later runs on this kind of device load.")
     return 0

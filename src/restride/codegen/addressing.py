@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from restride.codegen.specializer import Body, Code
-from restride.codegen.structure import Access, Integer, Structure
+from restride.codegen.structure import Access, Structure
 from restride.ir.dtypes import DType
 from restride.ir.nodes import numbered_name
 
@@ -23,10 +23,6 @@ def triton_type(dtype: DType) -> Code:
 
 def integer_type(wide: bool) -> Code:
     return Code("tl.int64" if wide else "tl.int32")
-
-
-def with_divisibility(text: str, integer: Integer) -> str:
-    return f"multiple_of({text}, {integer.multiple})" if integer.multiple > 1 else text
 
 
 class Coordinates:
@@ -256,33 +252,6 @@ class WindowAxis(NamedTuple):
     per_word: int
     start: Value
     length: Value
-
-
-class InputTable:
-    """A concat's inputs, each with a row of numbers in memory: its address, its strides, and where it goes."""
-
-    def __init__(self, tile: Coordinates) -> None:
-        self._tile, self._columns = tile, tile.structure.table
-        self.start: Value = Code("start")
-        self.first_tile: Value = Code("first_tile")
-
-    def search(self, column: Value, value: Value) -> Value:
-        """The last input whose number in this column is at most `value`."""
-        return f"count_below({self._column(column)}, input_count, first_step, {value} + 1) - 1"
-
-    def select(self, number: Value, alignment: int = 0) -> Value:
-        """Make `source`, `start` and the rest this input's. One for a whole tile comes with its `alignment`."""
-        structure = self._tile.structure
-        integers, dtype = dict(structure.integers), triton_type(dict(structure.views)["source"].dtype)
-        address = f"tl.load(table + {number}).to(tl.pointer_type({dtype}))"
-        self._tile.body.add(f"source = tl.multiple_of({address}, {alignment})" if alignment else f"source = {address}")
-        for name in self._columns:
-            loaded = f"tl.load({self._column(name)} + {number}).to({integer_type(integers[name].wide)})"
-            self._tile.body.add(f"{name} = {with_divisibility(loaded, integers[name]) if alignment else loaded}")
-        return ()
-
-    def _column(self, name: str) -> str:
-        return f"table + {self._columns.index(name) + 1} * input_count"
 
 
 def _sum(terms: list[str]) -> str:

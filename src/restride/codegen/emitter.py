@@ -4,22 +4,12 @@ import ast
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import chain
 from textwrap import indent
 from typing import Any, NamedTuple
 
 from restride.backends.profile import Backend
 from restride.codegen import helpers
-from restride.codegen.addressing import (
-    Array,
-    Coordinates,
-    Ids,
-    InputTable,
-    WindowAxis,
-    integer_type,
-    triton_type,
-    with_divisibility,
-)
+from restride.codegen.addressing import Array, Coordinates, Ids, WindowAxis, integer_type, triton_type
 from restride.codegen.launch import Kernel, Launch
 from restride.codegen.reducing import Accumulator, Reducer, Terms
 from restride.codegen.specializer import Body, Code, KernelSource, Specializer
@@ -39,11 +29,11 @@ class Module(NamedTuple):
 
 def launch_of(step: Step, backend: Backend, is_aligned: Callable[[View], bool]) -> Launch:
     def launch(
-        name: str, source: str, views: Sequence[View], programs: int, *rest: Any, function: Any = None
+        name: str, source: str, views: Sequence[View], programs: int, scalars: tuple[int, ...], function: Any = None
     ) -> Launch:
         types, aligned = tuple(view.dtype.name for view in views), tuple(map(is_aligned, views))
         kernel = Kernel(name, source, settled(step.tiling.warps), types, aligned, function)
-        return Launch(kernel, programs, tuple((view.slot, view.offset) for view in views), *rest)
+        return Launch(kernel, programs, tuple((view.slot, view.offset) for view in views), scalars)
 
     if not isinstance(own := step.kernel, KernelSource):
         return launch(step.name, "", step.node.views(""), own.programs, tuple(own.numbers), function=own.function)
@@ -55,8 +45,6 @@ def launch_of(step: Step, backend: Backend, is_aligned: Callable[[View], bool]) 
         [arguments.pointers[name] for name in module.pointers],
         smallest(step.tile_count, backend.max_programs),
         tuple(arguments.values[name] for name in module.integers),
-        tuple((view.slot, view.offset) for view in step.node.views("source")) if step.table else (),
-        tuple(chain.from_iterable(arguments.table.values())),
     )
 
 
@@ -71,9 +59,8 @@ def emit(structure: Structure) -> Module:
     if structure.loops:
         body = f"while tile < tile_count:\n{_indented(body)}\n    tile += tl.num_programs(0)"
     mentioned = set(re.findall(r"(?<![.\w])\w+\b(?!=[^=])", body))
-    in_table = {"source", *structure.table} if structure.table else set()
-    pointers = tuple(name for name, _ in structure.views if name in mentioned - in_table)
-    integers = {name: known for name, known in structure.integers if name.removesuffix("_bits") in mentioned - in_table}
+    pointers = tuple(name for name, _ in structure.views if name in mentioned)
+    integers = {name: known for name, known in structure.integers if name.removesuffix("_bits") in mentioned}
 
     prologue = []
     for name, known in integers.items():
@@ -83,7 +70,9 @@ def emit(structure: Structure) -> Module:
             prologue.append(
                 f"{name.removesuffix('_bits')} = {value}.to({triton_type(structure.scalar_type)}, bitcast=True)"
             )
-        elif (value := with_divisibility(value, known)) != name:
+        elif known.multiple > 1:
+            prologue.append(f"{name} = multiple_of({value}, {known.multiple})")
+        elif value != name:
             prologue.append(f"{name} = {value}")
     body = "\n".join([*prologue, f"tile = tl.program_id(0){'.to(tl.int64)' * structure.wide_counts}", body])
 
@@ -136,9 +125,7 @@ def _parameters(structure: Structure, tile: Coordinates) -> dict[str, Any]:
         "tile": tile,
         "index": Ids(numbered("index"), tile),
         "sources": sources,
-        "starts": numbered("start"),
         "windows": windows,
-        "inputs": InputTable(tile),
         "scalar": given.get("scalar_bits"),
         "terms": outputs and Terms(outputs, sources, tile),
         "reducer": outputs and Reducer(outputs, tile),

@@ -24,13 +24,9 @@ class Launch(NamedTuple):
     programs: int
     pointers: tuple[Place, ...]
     scalars: tuple[int, ...]
-    inputs: tuple[Place, ...] = ()  # of a concat, whose addresses head the table
-    table: tuple[int, ...] = ()  # the rest of it
 
     def mapped(self, change: Callable[[int], int]) -> "Launch":
         """With `change` applied to every number that may depend on a size."""
-        kernel, programs, pointers, scalars, inputs, table = self
+        kernel, programs, pointers, scalars = self
         pointers = tuple([(slot, change(offset)) for slot, offset in pointers])
-        if inputs:
-            inputs, table = tuple([(slot, change(offset)) for slot, offset in inputs]), tuple(map(change, table))
-        return Launch(kernel, change(programs), pointers, tuple(map(change, scalars)), inputs, table)
+        return Launch(kernel, change(programs), pointers, tuple(map(change, scalars)))

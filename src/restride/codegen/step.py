@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 from restride.backends.extension import Kernel
 from restride.codegen.specializer import KernelSource
 from restride.ir.arithmetic import INT32_LIMIT, ceil_div
-from restride.ir.nodes import Concat, Node
-from restride.ir.views import View
+from restride.ir.nodes import Node
 from restride.symbolic.tracer import largest
 
 
@@ -48,7 +47,7 @@ class Step:
     kernel: KernelSource | Kernel  # or a back end's own, which needs no tiling
     node: Node
     tiling: Tiling
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # integers, views, and tuples of views
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # integers, views, and tuples of them
     constants: Mapping[str, Hashable] = field(default_factory=dict)
     alias: str = ""  # its name, where several schedules share the kernel. No name decides anything.
     rows: int | None = None  # how many, where that is not the size of their axes
@@ -56,7 +55,6 @@ class Step:
     streams: int = 1  # tiles are dealt out in turn from so many stretches of the rows
     reach: int = 0  # the largest offset into `arguments`
     wide: bool = False  # count in 64 bits even if 32 would do
-    table: Literal["", "by_input", "by_column"] = ""  # a concat's sources lie in one, which tiles or columns search
 
     @property
     def name(self) -> str:
@@ -80,17 +78,9 @@ class Step:
         """That have programs of their own."""
         return 1 if self.tiling.loops_over_columns else ceil_div(self.column_count, self.tiling.width)
 
-    def rows_by_input(self) -> list[int]:
-        node = self.node
-        assert isinstance(node, Concat)
-        per_position = node.count(axis for axis in self.tiling.rows if axis != node.axis)
-        return [per_position * span.length for span in node.spans]
-
     @cached_property
     def tile_count(self) -> int:
         tiling = self.tiling
-        if self.table == "by_input":
-            return sum(ceil_div(rows, tiling.height) for rows in self.rows_by_input())
         outer = self.node.count(tiling.outer(self.node.rank))
         return outer * ceil_div(self.row_count, tiling.height) * self.column_tiles
 
@@ -100,7 +90,8 @@ class Step:
         node, tiling = self.node, self.tiling
         counts = (self.row_count + tiling.height, self.column_count + tiling.width, 2 * self.tile_count)
         shifted = (abs(w.start) + w.length + 2 * n for axis, n in enumerate(node.shape) if (w := node.window(axis)))
-        integers = (value for value in self.arguments.values() if not isinstance(value, (View, tuple)))
+        given = (item for value in self.arguments.values() for item in (value if type(value) is tuple else (value,)))
+        integers = (value for value in given if not isinstance(value, tuple))
         return self.wide or largest(*counts, *shifted, *node.shape, *integers) >= INT32_LIMIT
 
     @property

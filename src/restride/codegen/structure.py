@@ -7,18 +7,17 @@ which strides are 0 or 1, and which numbers are multiples of a vector. So a new 
 
 import struct
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
 from restride.codegen.specializer import KernelSource
 from restride.codegen.step import Step, Tiling
-from restride.ir.arithmetic import ceil_div, dense_strides, division_constants, power_below, power_dividing, signed
-from restride.ir.dtypes import INT64, DType, accumulator
-from restride.ir.nodes import Computed, Concat, Indexed, OverSegments, Row, ScatterReduce, numbered_name
+from restride.ir.arithmetic import ceil_div, dense_strides, division_constants, power_dividing, signed
+from restride.ir.dtypes import DType, accumulator
+from restride.ir.nodes import Computed, Indexed, OverSegments, Row, ScatterReduce, numbered_name
 from restride.ir.reduction import Update
 from restride.ir.terms import Term
-from restride.ir.views import TABLE, VECTOR_BYTES, ZEROS, View, WindowMode
+from restride.ir.views import VECTOR_BYTES, ZEROS, View, WindowMode
 
 
 class Access(NamedTuple):
@@ -58,9 +57,8 @@ class Structure(NamedTuple):
     rows: tuple[Row, ...]
     scalar_type: DType | None
     views: tuple[tuple[str, Access], ...]
-    groups: tuple[tuple[str, Any], ...]  # for each argument that is a tuple of views, their names
+    groups: tuple[tuple[str, Any], ...]  # for each argument that is a tuple, its items' names
     integers: tuple[tuple[str, Integer], ...]
-    table: tuple[str, ...]  # the integers that come from it, in the order of its columns
     constants: tuple[tuple[str, Hashable], ...]
     wide_counts: bool
     wide_offsets: bool
@@ -78,18 +76,14 @@ class Arguments:
         self.wide_counts, self.wide_offsets = step.wide_counts, step.wide_offsets
         self.pointers: dict[str, View] = {}
         self.values: dict[str, int] = {}
-        self.table: dict[str, Sequence[int]] = {}
         self._accesses: dict[str, Access] = {}
         self._integers: dict[str, Integer] = {}
         self._indices = self._add_indices(self.node) if isinstance(self.node, Indexed) else ()
         for name, (view, shape) in self.node.extents.items():
-            if not (step.table and name.startswith("source")):
-                self._add_view(name, view, shape)
+            self._add_view(name, view, shape)
         self._add_counts()
         given = ((name, self._add_argument(name, value)) for name, value in step.arguments.items())
         self._groups = tuple((name, names) for name, names in given if names != name)
-        if isinstance(self.node, Concat):
-            self._add_inputs(self.node)
         self._scalar_type = accumulator(self.node.target.dtype) if self.node.constants else None
         for number, scalar in enumerate(self.node.constants):
             self._add_scalar(numbered_name("scalar", number), scalar)
@@ -112,7 +106,6 @@ class Arguments:
             tuple(self._accesses.items()),
             self._groups,
             tuple(self._integers.items()),
-            tuple(self.table),
             tuple(step.constants.items()),
             self.wide_counts,
             self.wide_offsets,
@@ -130,9 +123,6 @@ class Arguments:
         magic, shift = division_constants(value)
         self._add(f"{name}_magic", magic, False)
         self._add(f"{name}_shift", shift, False)
-
-    def _add_column(self, name: str, values: Sequence[int], wide: bool, multiple: int = 1) -> None:
-        self.table[name], self._integers[name] = values, Integer(wide, multiple)
 
     def _add_argument(self, name: str, value: Any) -> Any:
         """Returns its name, or for a tuple theirs."""
@@ -165,7 +155,7 @@ class Arguments:
     def _add_view(self, name: str, view: View, shape: tuple[int, ...]) -> None:
         node, tiling, strides = self.node, self.step.tiling, view.strides
         scatters = isinstance(node, ScatterReduce)
-        linear_rows = self.step.table != "by_input" and _is_linear(node.shape, strides, tiling.rows)
+        linear_rows = _is_linear(node.shape, strides, tiling.rows)
         linear_columns = not scatters and len(tiling.columns) > 1 and _is_linear(node.shape, strides, tiling.columns)
         classes = tuple(stride if stride in (0, 1) else None for stride in strides)
         by_bin = scatters and name.startswith(("target", "base"))
@@ -184,7 +174,7 @@ class Arguments:
                 self._add(f"{name}_stride{axis}", stride, self.wide_offsets, 1 if axis in run else multiple)
 
     def _multiple(self, axes: Sequence[int], *values: int) -> int:
-        """A mask or a span that ends inside a vector splits it. That matters only on a contiguous axis."""
+        """A mask that ends inside a vector splits it. That matters only on a contiguous axis."""
         dtypes = {view.dtype for view in self.node.views("target", "source") if axes and view.strides[axes[-1]] == 1}
         return max((_vector_multiple(dtype, values) for dtype in dtypes), default=1)
 
@@ -205,38 +195,6 @@ class Arguments:
             if window := node.window(axis):
                 self._add(f"window_start{axis}", window.start, wide)
                 self._add(f"window_length{axis}", window.length, wide)
-
-    def _add_inputs(self, node: Concat) -> None:
-        """What differs between a concat's sources. A table's first column, not listed, holds their addresses."""
-        step, sources, wide = self.step, node.sources, self.wide_counts
-        starts = [span.start for span in node.spans]
-        common = self._multiple([node.axis], *starts)
-        if not step.table:
-            for number, start in enumerate(starts):
-                self._add(f"start{number}", start, wide, common)
-            return
-        self._add_column("start", starts, wide, common)
-        if step.table == "by_input":
-            rows = step.rows_by_input()
-            self._add_column("row_count", rows, wide, self._multiple(step.tiling.rows, *rows))
-            tiles = [ceil_div(count, step.tiling.height) for count in rows]
-            self._add_column("first_tile", [0, *accumulate(tiles[:-1])], wide)
-        if step.table == "by_input" and node.axis:
-            name, lengths = f"length{node.axis}", [span.length for span in node.spans]
-            magics, shifts = zip(*map(division_constants, lengths), strict=True)
-            self._add_column(name, lengths, wide)
-            self._add_column(f"{name}_magic", magics, False)
-            self._add_column(f"{name}_shift", shifts, False)
-        columns = list(zip(*(source.strides for source in sources), strict=True))
-        classes = tuple(next((n for n in (0, 1) if column.count(n) == len(column)), None) for column in columns)
-        passed = {axis: column for axis, column in enumerate(columns) if classes[axis] is None}
-        multiple = _vector_multiple(sources[0].dtype, [stride for column in passed.values() for stride in column])
-        for axis, column in passed.items():
-            self._add_column(f"source_stride{axis}", column, self.wide_offsets, multiple)
-        self._accesses["source"] = Access(sources[0].dtype, classes)
-        self._add_view("table", View(TABLE, INT64), ())
-        self._add("input_count", len(sources), False)
-        self._add("first_step", power_below(len(sources)), False)
 
     def _add_scalar(self, name: str, scalar: float) -> None:
         """Passed as its bits: a Python float would arrive as fp32."""

@@ -1,9 +1,12 @@
 """A call's arguments: tensors, lists of them with gaps, and plain values."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
+
+from restride.symbolic.formula import INT64_MAX, INT64_MIN
 
 
 def tensors_in(args: Sequence[Any], kind: Any = Tensor) -> Sequence[Any]:
@@ -19,17 +22,17 @@ def tensors_in(args: Sequence[Any], kind: Any = Tensor) -> Sequence[Any]:
     return tensors
 
 
-def split_arguments(args: Sequence[Any]) -> tuple[Sequence[Tensor], str]:
+def split_arguments(args: Sequence[Any], kind: Any = Tensor) -> tuple[Sequence[Tensor], str]:
     """The tensors, and the rest as text, in which 1, 1.0 and True differ and NaN equals itself."""
     if type(args[0]) is list:
         return args[0], repr(args[1:])
     tensors, rest = [], []
     for arg in args:
-        if isinstance(arg, Tensor):
+        if isinstance(arg, kind):
             tensors.append(arg)
         elif type(arg) is list:
-            tensors += (item for item in arg if isinstance(item, Tensor))
-            rest.append([... if isinstance(item, Tensor) else item for item in arg])
+            tensors += (item for item in arg if isinstance(item, kind))
+            rest.append([... if isinstance(item, kind) else item for item in arg])
         else:
             rest.append(arg)
     return tensors, repr(rest)
@@ -47,6 +50,21 @@ def with_tensors(args: Iterable[Any], replacements: Iterable[Any], kind: Any = T
     return swapped
 
 
-def is_amounts(argument: Any) -> bool:
-    """Repeats, pads and shifts change with the shapes, and so count as sizes."""
+def numbers_in(args: Sequence[Any]) -> list[int]:
+    """The integers, which count as sizes: first those in lists, such as repeats or pads, and then the others."""
+    return [*(amount for arg in args if _is_amounts(arg) for amount in arg), *filter(_is_number, args)]
+
+
+def with_numbers(args: Sequence[Any], replacements: Iterable[Any]) -> list[Any]:
+    """The arguments, with these in place of `numbers_in` them."""
+    remaining = iter(replacements)
+    swapped = [list(islice(remaining, len(arg))) if _is_amounts(arg) else arg for arg in args]
+    return [next(remaining) if _is_number(arg) else new for arg, new in zip(args, swapped, strict=True)]
+
+
+def _is_amounts(argument: Any) -> bool:
     return type(argument) is list and bool(argument) and type(argument[0]) is int
+
+
+def _is_number(argument: Any) -> bool:
+    return type(argument) is int and INT64_MIN <= argument <= INT64_MAX

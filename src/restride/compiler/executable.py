@@ -21,11 +21,12 @@ class Job(NamedTuple):
     least_bytes: int  # that must cross the memory bus
     launches: tuple[Launch, ...]
     # For a result that is made to measure: where the launches before the last leave its rows' count, and a row's bytes.
-    measure: tuple[int, ...]
+    measure: tuple[int, ...] = ()
+    table_columns: int = 0  # of a concat's table, which the scratch starts with; see Note [Pieces]
 
     def mapped(self, change: Callable[[int], int]) -> "Job":
         """With `change` applied to every number that may depend on a size."""
-        schedule, dtype, shape, strides, scratch_bytes, least_bytes, launches, measure = self
+        schedule, dtype, shape, strides, scratch_bytes, least_bytes, launches, measure, table_columns = self
         return Job(
             schedule,
             dtype,
@@ -35,6 +36,7 @@ class Job(NamedTuple):
             change(least_bytes),
             tuple([launch.mapped(change) for launch in launches]),
             measure and tuple(map(change, measure)),
+            table_columns,
         )
 
 

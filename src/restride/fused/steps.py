@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -21,16 +22,12 @@ from restride.runtime.request import Request
 
 
 def sort(index: Tensor, size: int) -> Tensor:
-    """The way through the dispatcher and back takes about 15 µs, so plain tensors skip it."""
-    return cast(Tensor, (torch.ops.restride.sort if private.needs_dispatcher([index]) else _sort)(index, [size]))
+    return serving.by_force(SORT.name, (index, [size]), partial(_sort_by_python, index, [size]))
 
 
 def contract(*args: Any) -> Tensor:
     """Unseen by autograd."""
-    if not private.needs_dispatcher(tensors_in(args)):
-        return _contract(*args)
-    with private.BelowAutograd():
-        return cast(Tensor, torch.ops.restride.contract(*args))
+    return serving.by_force(CONTRACT.name, args, partial(_contract_by_python, *args))
 
 
 def define_contract(tracked: Callable[..., Tensor]) -> None:
@@ -38,6 +35,18 @@ def define_contract(tracked: Callable[..., Tensor]) -> None:
     arguments = "Tensor kept, Tensor? neighbours, bool neighbours_are_kept, Tensor[] factors, str rows, int tested"
     schema = f"contract({arguments}, SymInt[] sizes, ScalarType dtype, str? reduce) -> Tensor"
     define_opaque(schema, _contract, _contract_traced, tracked)
+
+
+def _sort_by_python(index: Tensor, sizes: list[int]) -> Tensor:
+    """The way through the dispatcher and back takes about 15 µs, so plain tensors skip it."""
+    return cast(Tensor, (torch.ops.restride.sort if private.needs_dispatcher([index]) else _sort)(index, sizes))
+
+
+def _contract_by_python(*args: Any) -> Tensor:
+    if not private.needs_dispatcher(tensors_in(args)):
+        return _contract(*args)
+    with private.BelowAutograd():
+        return cast(Tensor, torch.ops.restride.contract(*args))
 
 
 def _sort(index: Tensor, sizes: list[int]) -> Tensor:
@@ -64,10 +73,9 @@ def _kept_at_exit() -> AbstractContextManager[Any]:
 def _run(operator: Operator, args: tuple[Any, ...], pytorch: Callable[..., Tensor] | None) -> Tensor:
     request = Request(operator, operator.overloads[0], args, {}, settings.forced())
     try:
-        call = serving.ready(request)
+        return serving.serve(request, pytorch)
     except Invalid as error:
         raise ValueError(f"{operator.name}(): {error}") from None
-    return serving.run(request, call, pytorch)
 
 
 def _sort_traced(index: Tensor, sizes: Sequence[int]) -> Tensor:

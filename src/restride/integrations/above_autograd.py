@@ -13,7 +13,7 @@ from restride.errors import Invalid, Refused, Unsupported
 from restride.integrations import derivatives, overrides
 from restride.integrations.overrides import Beneath, Kernel
 from restride.integrations.twins import aten_overload
-from restride.runtime import fast_path, private
+from restride.runtime import fast_path, private, signature
 from restride.runtime.request import Request
 
 
@@ -29,8 +29,8 @@ def above_autograd(beneath: Beneath) -> Kernel:
         tensors, is_traced = tensors_in(args), private.is_tracing()  # which the fast path cannot see
         inexact = not is_traced and operator.has_inexact_gradient(*args) and derivatives.is_tracked(tensors)
         if not (inexact or operator.is_composite):
-            if not is_traced:
-                fast_path.passed_on()
+            if not is_traced and overrides.may_tell(beneath, active):
+                fast_path.declined(None, *signature.guards(operator.has_inexact_gradient, operator, args, None))
             return beneath(keyset, *args, **kwargs)
         is_ordinary = all(private.is_ordinary(one, key) for one in tensors) and not derivatives.has_tangent(tensors)
         if not operator.is_composite:
@@ -45,7 +45,7 @@ def above_autograd(beneath: Beneath) -> Kernel:
         except Refused as refusal:
             inexact = inexact and not isinstance(refusal, Invalid)
             if not inexact:  # or the wider call is counted
-                overrides.hand_back(request, refusal)
+                overrides.hand_back(beneath, request, refusal)
         return derivatives.widened(functional, *args) if inexact else beneath(keyset, *args, **kwargs)
 
     return kernel

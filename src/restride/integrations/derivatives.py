@@ -7,6 +7,7 @@ an extreme's ties in fp16, which ends at 65,504. For direct calls, a few more of
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -38,8 +39,8 @@ def has_tangent(tensors: Iterable[Tensor]) -> bool:
 
 def is_tracked(tensors: Sequence[Tensor]) -> bool:
     """Whether autograd, in either direction, or a transform may have to see a call on these."""
-    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return recorded or is_transformed(tensors) or has_tangent(tensors)
+    recorded = torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors))
+    return recorded or (private.may_be_transforming() and (is_transformed(tensors) or has_tangent(tensors)))
 
 
 def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -69,9 +70,15 @@ def applied(
     return cast(Tensor, target)
 
 
+def wide(argument: Any) -> Any:
+    """A tensor of floats in 32 bits or more."""
+    is_float = isinstance(argument, Tensor) and (argument.is_floating_point() or argument.is_complex())
+    return argument.to(torch.promote_types(argument.dtype, torch.float32)) if is_float else argument
+
+
 def widened(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     """In 32 bits the result is the same, and PyTorch's own derivative is rounded once."""
-    return function(*map(_wide, args), **kwargs).to(args[0].dtype)
+    return function(*map(wide, args), **kwargs).to(args[0].dtype)
 
 
 def circular_pad(source: Tensor, amounts: Sequence[int]) -> Tensor:
@@ -119,7 +126,7 @@ class _CircularPad(torch.autograd.Function):
 
 def circular_pad_backward(grad: Tensor, source: Tensor, amounts: Sequence[int]) -> Tensor:
     """In PyTorch's operators, rounded once."""
-    total: Tensor = _wide(grad)
+    total: Tensor = wide(grad)
     for axis, start in enumerate(amounts[::2], 1):
         length = source.shape[-axis]
         sides = (*(0, 0) * (axis - 1), length - start, 2 * length + start - total.shape[-axis])
@@ -204,7 +211,7 @@ def _index_add(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: com
     """PyTorch's gradient does not conjugate a complex `alpha`."""
 
     def scaled(function: Function, *args: Any, alpha: complex) -> Tensor:
-        return widened(function, *args[:3], _wide(args[3]) * alpha)
+        return widened(function, *args[:3], wide(args[3]) * alpha)
 
     return scaled if isinstance(alpha, complex) and base.dtype == source.dtype and base.is_complex() else None
 
@@ -226,7 +233,7 @@ def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by
 
     def by_rows(function: Function, *_: Any) -> Tensor:
         ignored = index.reshape(-1, 1).long() == padding
-        ids, terms = index.reshape(-1, 1).masked_fill(ignored, 0), _wide(grad).reshape(index.numel(), grad.shape[-1])
+        ids, terms = index.reshape(-1, 1).masked_fill(ignored, 0), wide(grad).reshape(index.numel(), grad.shape[-1])
         if by_frequency:
             terms = _shared_out(
                 terms, ids.new_zeros(rows, 1).scatter_add(0, ids, (~ignored).to(ids.dtype)).gather(0, ids)
@@ -248,11 +255,6 @@ EXACT: dict[str, tuple[tuple[int, ...], Callable[..., Function | None]]] = {
 
 def _is_batched(tensor: Tensor) -> bool:
     return torch.func.debug_unwrap(tensor, recurse=False).dim() > tensor.dim()
-
-
-def _wide(argument: Any) -> Any:
-    is_float = isinstance(argument, Tensor) and (argument.is_floating_point() or argument.is_complex())
-    return argument.to(torch.promote_types(argument.dtype, torch.float32)) if is_float else argument
 
 
 def _as_elements(index: Tensor, dim: int, source: Tensor) -> Tensor:

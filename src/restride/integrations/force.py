@@ -11,6 +11,7 @@ put the mode around that node alone. If the node raises, autograd restores the t
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -90,6 +91,11 @@ class BackwardForce(Force):
 @private.hidden_from_dynamo
 def forced(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
     """PyTorch's function `name`, with restride's kernels in this pass and in its derivatives."""
+    given = (*args, *kwargs.values())
+    return serving.by_force((name, *kwargs), given, partial(_under_mode, name, args, kwargs))
+
+
+def _under_mode(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     if settings.is_disabled():
         return twin(name)(*args, **kwargs)
     with private.unpacking_without(Force), Force(is_backward=False, copies=name in COPYING) as mode:
@@ -102,13 +108,11 @@ def serve(request: Request, pytorch: Callable[..., Tensor], strict: bool) -> Ten
     """If `strict`, a call that PyTorch could run and restride cannot is an error."""
     try:
         require_plain([*tensors_in(request.args), request.written])
-        call = serving.ready(request)
+        return serving.serve(request, pytorch)
     except Refused as refusal:
         if strict and isinstance(refusal, Unsupported):
             raise
         serving.note_handed_back(request.operator.name, refusal)
-    else:
-        return serving.run(request, call, pytorch)
     with record.bypass():
         return pytorch(*request.args, **request.kwargs)
 

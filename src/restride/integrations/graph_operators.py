@@ -24,7 +24,7 @@ from restride.runtime import private, settings
 from restride.runtime.request import Request
 
 DIRECT = [
-    *(name for name, one in BY_OVERLOAD.items() if not (one.translate or one.opt_in or re.search("^_|out$", name))),
+    *(name for name, one in BY_OVERLOAD.items() if not (one.opt_in or re.search("^_|_pad|out$", name))),
     *("index_put_", "pad", "vstack", "repeat_interleave.self_Tensor", "repeat_interleave.self_int"),
 ]
 # `torch.jit.trace` takes no list with None in it, so these pass the axes of their indices, and then the list's length.

@@ -1,6 +1,5 @@
 """What stands in for one of PyTorch's kernels under the drop-in: it serves a call, or hands it back."""
 
-import logging
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,12 +9,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from restride.compiler import pipeline
 from restride.diagnostics import record
 from restride.errors import CompileFailed, Declined, Refused, Unsupported
 from restride.integrations import serving
-from restride.log import logger
 from restride.ops import Operator
-from restride.runtime import fast_path, private, settings
+from restride.runtime import fast_path, private, settings, signature
 from restride.runtime.request import Request
 from restride.runtime.settings import Settings
 
@@ -33,6 +32,9 @@ class Beneath(Protocol):
     operator: Operator
     is_missing: bool  # so the override takes calls of any size
     is_retired: bool
+    route: Any  # the fast path's kernel in front of the override, if there is one
+
+    def catch_up(self) -> None: ...
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor: ...
 
@@ -51,18 +53,13 @@ def override(beneath: Beneath) -> Kernel:
             return beneath(keyset, *args, **kwargs)
         request = Request(operator, overload, args, kwargs, active)
         try:
-            call = serving.ready(request)
+            return serving.serve(request, partial(beneath, keyset))
         except Refused as refusal:
             if beneath.is_missing:
                 lacks = f"PyTorch has no aten::{overload} for this device"
                 raise Unsupported(f"{operator.name}(): {refusal}; and {lacks}") from None
-            hand_back(request, refusal)
+            hand_back(beneath, request, refusal)
             args = (isinstance(refusal, Declined) and refusal.arguments) or args
-        else:
-            result = serving.run(request, call, partial(beneath, keyset))
-            if call.is_repeatable and call.is_only_launches and _may_skip_python(active):
-                fast_path.served(operator.name, call.launcher)
-            return result
         return beneath(keyset, *args, **kwargs)
 
     return kernel
@@ -70,26 +67,33 @@ def override(beneath: Beneath) -> Kernel:
 
 def settings_for(beneath: Beneath) -> Settings | None:
     """None if the override is to pass the call on. See Note [Entries stay]."""
+    if beneath.route is None:
+        beneath.catch_up()
     active = settings.active
     if active is None or beneath.is_retired or beneath.operator.name not in active.operators:
         return None
     return active._replace(min_bytes=0) if beneath.is_missing else None if record.thread.bypassed else active
 
 
-def hand_back(request: Request, refusal: Refused) -> None:
-    """The fast path remembers a refusal that holds for all calls of these layouts."""
+def hand_back(beneath: Beneath, request: Request, refusal: Refused) -> None:
+    """The fast path learns a refusal that holds for the call's layouts alone."""
     global _warned_of_compiling
-    serving.note_handed_back(request.operator.name, refusal)
-    if isinstance(refusal, Declined) and not refusal.arguments and _may_skip_python(request.settings):
-        fast_path.declined(request.operator.name, str(refusal))
+    operator = request.operator
+    serving.note_handed_back(operator.name, refusal)
+    if isinstance(refusal, Declined) and not refusal.arguments and may_tell(beneath, request.settings):
+        config, out = request.config(), request.out
+        guards = signature.guards(
+            lambda *args: pipeline.decline(operator, args, config), operator, request.arguments(), out
+        )
+        fast_path.declined(fast_path.Verdict(operator.name, False, str(refusal)), *guards)
     if isinstance(refusal, CompileFailed) and not _warned_of_compiling:
         _warned_of_compiling = True
         message = f"{refusal}. PyTorch takes the calls of any kernel that fails; restride.record() lists them."
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def _may_skip_python(active: Settings) -> bool:
-    return not (active.checks or (record.OPEN and record.reruns()) or logger.isEnabledFor(logging.DEBUG))
+def may_tell(beneath: Beneath, active: Settings) -> bool:
+    return beneath.route is not None and serving.may_skip_python(active) and fast_path.is_listening()
 
 
 def _as_tensor(value: Tensor | complex) -> Tensor:

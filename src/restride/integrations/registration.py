@@ -36,7 +36,17 @@ class Entry:
         self.beneath = _fetched(place)
         self.is_missing = self.beneath is None
         self.is_retired = False  # a newer entry lies above it
+        self.route: Any = None  # the fast path's kernel in front of it
+        self._has_caught_up = self.is_missing
         self.top = ""  # how PyTorch describes the place's kernel until another library covers it
+
+    def catch_up(self) -> None:
+        """Put the fast path up if it has been built by now, which is safe beside other threads' calls."""
+        if not self._has_caught_up and fast_path.is_open():
+            with lock:
+                self._has_caught_up = True
+                _put_up()
+                _switch(settings.active, enters=False)
 
     def register(self) -> None:
         kernel = (above_autograd if self.place[1].startswith("Autograd") else override)(self)
@@ -63,6 +73,9 @@ class Entry:
 
     def _fetch_again(self) -> None:
         """The kernel beneath was another library's, and is gone. Python can fetch only the top one."""
+        if self.route:
+            self.beneath = fast_path.Passage(self.route)
+            return
         if self.is_covered():
             raise RuntimeError(
                 f"another library has moved its aten::{self.place[0]} from beneath restride's to above it, and only "
@@ -75,17 +88,12 @@ class Entry:
 
 _entries: dict[Place, Entry] = {}
 _retired: list[Entry] = []
+_unrouted: list[Entry] = []  # that wait for the fast path
 
 
 def install(wanted: Settings | None) -> None:
     """Make the dispatcher follow these settings. With None, every call is PyTorch's own."""
-    backend = wanted and detect.for_process(wanted.choice)
-    places = _places(backend.dispatch_key, wanted.operators) if wanted and backend else {}
-    with lock:
-        if places:
-            _enter(places)
-        with fast_path.switching(places, hash((wanted, backend))):
-            settings.active, detect.chosen = wanted, wanted.choice if wanted else None
+    _switch(wanted, enters=True)
 
 
 def withdraw() -> None:
@@ -96,6 +104,7 @@ def withdraw() -> None:
             entry.unregister()
         _entries.clear()
         _retired.clear()
+        _unrouted.clear()
 
 
 @lru_cache(maxsize=64)
@@ -108,29 +117,42 @@ def _places(key: str, names: frozenset[str]) -> Mapping[Place, Operator]:
 
 
 def _enter(places: Mapping[Place, Operator]) -> None:
-    """Have an entry on top at each place, with the fast path in front of it if one can be built."""
-    if fast_path.open_once():
-        _retire(list(_entries))
-    elif fast_path.may_be_covered(places):
-        _retire([place for place, entry in _entries.items() if place in places and entry.is_covered()])
-    if places.keys() <= _entries.keys():
-        return
+    """Have an entry on top at each place, with the fast path in front of it if that has been built."""
+    is_open = fast_path.is_open(tries_again=True)
+    is_settled = is_open and not _unrouted
+    if not is_settled or fast_path.may_be_covered(places):
+        for place in [place for place, entry in _entries.items() if place in places and entry.is_covered()]:
+            _retired.append(entry := _entries.pop(place))
+            entry.is_retired = True
     # All are made first, since registering one key changes what another falls back to.
     new = [Entry(place, operator) for place, operator in places.items() if place not in _entries]
-    with fast_path.around([entry.place for entry in new if not entry.is_missing]) as is_fast:
-        for entry in new:
-            if is_fast and not entry.is_missing:
-                entry.beneath = _fetched(entry.place)  # the fast path's passage
-            entry.register()
-            _entries[entry.place] = entry
+    for entry in new:
+        entry.register()
+        _entries[entry.place] = entry
     for entry in new:
         entry.top = private.top_kernel(*entry.place)
+    _unrouted.extend(entry for entry in new if not entry.is_missing)
+    if is_open:
+        _put_up()
 
 
-def _retire(places: list[Place]) -> None:
-    for place in places:
-        _retired.append(entry := _entries.pop(place))
-        entry.is_retired = True
+def _put_up() -> None:
+    """An entry that another library has covered waits for the next switch, which replaces it."""
+    for entry in [entry for entry in _unrouted if entry.is_retired or not entry.is_covered()]:
+        _unrouted.remove(entry)
+        if not entry.is_retired:
+            fast_path.put_up(entry.place)
+            entry.route, entry.top = _fetched(entry.place), private.top_kernel(*entry.place)
+
+
+def _switch(wanted: Settings | None, enters: bool) -> None:
+    backend = wanted and detect.for_process(wanted.choice)
+    places = _places(backend.dispatch_key, wanted.operators) if wanted and backend else {}
+    with lock:
+        if places and enters:
+            _enter(places)
+        with fast_path.switching(places, (wanted, backend)):
+            settings.active, detect.chosen = wanted, wanted.choice if wanted else None
 
 
 def _fetched(place: Place) -> Any:

@@ -1,42 +1,79 @@
-"""What every way in does with a request: check it, make it ready, and run it past any open record."""
+"""What every way in does with a request: check it, give it to the fast path, or run it past any open record."""
 
 import contextlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from restride.compiler.pipeline import Config
 from restride.diagnostics import record
 from restride.diagnostics.rerun import Rerun
-from restride.errors import Refused
+from restride.errors import Pending, Refused
+from restride.integrations import stand_in
 from restride.log import logger
-from restride.runtime import bounds
+from restride.runtime import bounds, fast_path, settings
 from restride.runtime.call import Call
 from restride.runtime.request import Request
+from restride.runtime.settings import Settings
+
+PyTorch = Callable[..., Tensor] | None  # takes the request's arguments: to stand in, and for a record to run beside
 
 
-def ready(request: Request) -> Call:
+def serve(request: Request, pytorch: PyTorch) -> Tensor:
     """Raises `Refused`, with nothing written, if the call is for PyTorch."""
-    if request.settings.checks and request.operator.indexed:
-        with record.bypass(), contextlib.suppress(Refused):
-            request.check()
-    return request.decide().ready()
+    _check(request)
+    (args, config), out = request.adapted(), request.written
+    by_python = partial(_by_python, request, args, config, pytorch)
+    if not (config.has_fast_path and may_skip_python(request.settings)):
+        return by_python()
+    in_place = out is args[0]
+    return fast_path.run((request.operator.name, config, in_place), args if in_place else (*args, out), by_python)
 
 
-def run(request: Request, call: Call, pytorch: Callable[..., Tensor] | None) -> Tensor:
-    """`pytorch` takes the request's arguments, for a record to run beside it."""
-    launch = call.run if call.is_only_launches else _checked(request, call)
-    if not record.OPEN:
-        return launch()
-    rerun = pytorch and Rerun(partial(_repeated, request), pytorch, request.args, request.kwargs, call.out)
-    return record.served(call, launch, rerun)
+def by_force(key: Hashable, args: Sequence[Any], function: Callable[[], Tensor]) -> Tensor:
+    """`function` is a direct call on `args`. If it comes down to serving them, the fast path can do all of it."""
+    if settings.is_disabled() or not may_skip_python(settings.forced()):
+        return function()
+    return fast_path.run(key, args, function, True)
+
+
+def may_skip_python(active: Settings) -> bool:
+    return not (active.checks or (record.OPEN and record.reruns()) or logger.isEnabledFor(logging.DEBUG))
 
 
 def note_handed_back(name: str, reason: object) -> None:
     logger.debug("%s: pytorch (%s)", name, reason)
     if record.OPEN:
         record.handed_back(name, str(reason))
+
+
+def _check(request: Request) -> None:
+    if request.settings.checks and request.operator.indexed:
+        with record.bypass(), contextlib.suppress(Refused):
+            request.check()
+
+
+def _by_python(request: Request, args: Sequence[Any], config: Config, pytorch: PyTorch) -> Tensor:
+    call = request.call(args, config)
+    if pytorch and call.launcher.kernels is None and not record.reruns() and stand_in.may_take(request, config):
+        try:
+            call = call.ready(wait=False)
+        except Pending as pending:
+            if (result := stand_in.result(request, pytorch)) is not None:
+                note_handed_back(request.operator.name, pending)
+                return result
+    call = call.ready()
+    launch = call.run if call.is_only_launches else _checked(request, call)
+    if record.OPEN:
+        rerun = pytorch and Rerun(partial(_repeated, request), pytorch, request.args, request.kwargs, call.out)
+        launch = partial(record.served, call, launch, rerun)
+    result = launch()
+    if call.is_repeatable and call.is_only_launches and config.has_fast_path and may_skip_python(request.settings):
+        fast_path.served(call.launcher, result) if fast_path.is_listening() else None
+    return result
 
 
 def _checked(request: Request, call: Call) -> Callable[[], Tensor]:
@@ -49,7 +86,12 @@ def _checked(request: Request, call: Call) -> Callable[[], Tensor]:
 
 def _repeated(request: Request, /, *args: Any, **kwargs: Any) -> Callable[[], Tensor]:
     """What is left to do when the call comes again: where the fast path takes it, only its launches."""
+
+    def ready() -> Call:
+        _check(request)
+        return request.decide().ready()
+
     request = request._replace(args=args, kwargs=kwargs)
-    call = ready(request)
-    is_fast = call.is_repeatable and call.is_only_launches and not request.settings.forced
-    return call.run if is_fast else lambda: _checked(request, ready(request))()
+    call = ready()
+    is_fast = call.is_repeatable and call.is_only_launches and not request.operator.needs_adapting(*request.arguments())
+    return call.run if is_fast else lambda: _checked(request, ready())()

@@ -196,18 +196,50 @@ class WindowSum(Windowed):
 
 
 @dataclass(frozen=True)
-class Concat(Node):
-    """Each source fills its own span of `axis`, and counts from that span's start."""
+class Stack(Node):
+    """Sources of one layout, each of which fills one position of `axis`."""
 
     axis: int = field()
     target: View
     sources: tuple[View, ...]
-    spans: tuple[Span, ...]
 
     @cached_property
     def extents(self) -> dict[str, Extent]:
-        shapes = (self.shape_with(span.length) for span in self.spans)
-        return {**self._named(target=self.target), **_numbered("source", list(map(Extent, self.sources, shapes)))}
+        sources = [Extent(source, self.shape_with(1)) for source in self.sources]
+        return {**self._named(target=self.target), **_numbered("source", sources)}
+
+
+@dataclass(frozen=True)
+class Concat(Node):
+    """The call's first tensors, which have the target's type, end to end along `axis`. See Note [Pieces].
+
+    All but `inputs` counts in bytes.
+    """
+
+    axis: int = field()
+    target: View
+    inputs: int
+    position_bytes: int  # that one position on `axis` takes of a row
+    are_matrices: bool  # the inputs and the target; if not, only their strides can address them
+    alignment: int  # which divides every address, width and pitch
+    max_pitch: int
+    starts: tuple[int, ...]  # of the first few
+    pitches: tuple[int, ...]
+
+    @cached_property
+    def extents(self) -> dict[str, Extent]:
+        return self._named(target=self.target)
+
+    @property
+    def width(self) -> int:
+        return self.shape[self.axis] * self.position_bytes
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape) * self.target.dtype.size // self.width
+
+    def least_bytes(self) -> int:
+        return 2 * super().least_bytes()
 
 
 @dataclass(frozen=True)
@@ -440,7 +472,7 @@ class EdgeMap(OverSegments):
         return self._extents(self.shape)
 
 
-Move = Fill | Copy | Gather | Concat  # each element of the target is written once, with bits that are only moved
+Move = Fill | Copy | Gather | Stack  # each element of the target is written once, with bits that are only moved
 
 
 def numbered_name(name: str, number: int) -> str:

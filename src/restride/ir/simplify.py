@@ -3,8 +3,7 @@
 A contiguous fp16 copy of shape (3, 8, 5) becomes a copy of 30 int64 words along one axis.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from restride.ir.arithmetic import power_dividing
 from restride.ir.dtypes import word
@@ -13,14 +12,12 @@ from restride.ir.nodes import (
     AnyNode,
     Compact,
     Computed,
-    Concat,
     Gather,
-    Indexed,
     Node,
     OverSegments,
     ScatterReduce,
 )
-from restride.ir.views import VECTOR_BYTES, Span, View, Window
+from restride.ir.views import VECTOR_BYTES, View, Window
 from restride.symbolic.formula import INT64_MAX
 
 WIDEST_WORD = 8  # Triton's largest integer
@@ -53,29 +50,21 @@ def split_lanes(node: AnyNode, count: int) -> AnyNode:
         return view.strided((*view.strides[:-1], view.strides[-1] * count, view.strides[-1]))
 
     windows = (*_shortened_windows(node, count), None)
-    node = _with_spans(node, node.rank - 1, lambda position: position // count)
     return node.reshaped((*outer, last // count, count), node.axis, split).with_windows(windows)
 
 
 def _lanes(node: Node, read: Sequence[View]) -> int:
     last, data = node.rank - 1, (*node.views("target"), *read)
-    if isinstance(node, Indexed) and (node.axis == last or node.index_varies(last)):
+    if node.axis == last or node.index_varies(last):
         return 1
     if any(view.strides[last] != 1 for view in data) or (isinstance(node, Compact) and node.mask.strides[last]):
         return 1
-    ends = [end for span in node.spans for end in span] if isinstance(node, Concat) and node.axis == last else []
+    ends = []
     if window := node.window(last):
         ends = [window.start, window.length] if window.is_shift or window.mode == "reversed" else [1]
     strides = (stride for view in data for stride in view.strides[:last])
     most = min(max(view.alignment // view.dtype.size, 1) for view in data)
     return power_dividing(min(most, VECTOR_BYTES), node.shape[last], *ends, *strides)
-
-
-def _with_spans(node: AnyNode, axis: int, scale: Callable[[int], int]) -> AnyNode:
-    """A concatenation along `axis`, for when that axis is scaled."""
-    if not isinstance(node, Concat) or node.axis != axis:
-        return node
-    return replace(node, spans=tuple(Span(scale(start), scale(length)) for start, length in node.spans))
 
 
 def _shortened_windows(node: Node, factor: int) -> list[Window | None]:
@@ -92,7 +81,6 @@ def _as_words(node: AnyNode, factor: int) -> AnyNode:
         return View(view.slot, dtype, strides, view.alignment, view.offset)
 
     words = node.mapped(widen, DATA_FIELDS, shape=(*node.shape[:-1], node.shape[-1] // factor))
-    words = _with_spans(words, node.rank - 1, lambda position: position // factor)
     return words.with_windows(_shortened_windows(node, factor))
 
 
@@ -148,8 +136,8 @@ def _is_mergeable(node: Node, outer: int) -> bool:
         allowed = first.mode == second.mode == "reversed"
     elif first or second:
         allowed = first is not None and first.is_shift
-    else:  # a concatenated axis can absorb the axes inside it: its spans only grow
-        allowed = node.axis != inner and not (node.axis == outer and isinstance(node, Indexed))
+    else:
+        allowed = node.axis not in (outer, inner)
     return allowed and all(
         shape[outer] == 1 or view.strides[outer] == view.strides[inner] * shape[inner]
         for view, shape in extents.values()
@@ -163,12 +151,8 @@ def _merge_pair(node: AnyNode, outer: int) -> AnyNode:
         inner = windows[outer + 1] or window
         window = inner._replace(start=window.start * inner_length, length=window.length * inner_length)
     windows[outer : outer + 2] = [window]
-    return (
-        _with_spans(node, outer, lambda position: position * inner_length)
-        .reshaped(
-            (*shape[:outer], shape[outer] * inner_length, *shape[outer + 2 :]),
-            axis - 1 if axis is not None and axis > outer else axis,
-            lambda view: view.strided(view.strides[:outer] + view.strides[outer + 1 :]),
-        )
-        .with_windows(windows)
-    )
+    return node.reshaped(
+        (*shape[:outer], shape[outer] * inner_length, *shape[outer + 2 :]),
+        axis - 1 if axis is not None and axis > outer else axis,
+        lambda view: view.strided(view.strides[:outer] + view.strides[outer + 1 :]),
+    ).with_windows(windows)

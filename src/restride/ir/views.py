@@ -10,8 +10,8 @@ from restride.symbolic.tracer import largest
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment worth knowing
 
 # A view's slot says which buffer it lies in. A call's tensors count from 1.
-RESULT, SCRATCH, TABLE = 0, -1, -2
-ZEROS = -3  # no buffer: a base that is known to be zero
+RESULT, SCRATCH = 0, -1
+ZEROS = -2  # no buffer: a base that is known to be zero
 
 WindowMode = Literal["constant", "reflect", "replicate", "circular", "reversed"]
 

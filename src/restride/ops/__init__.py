@@ -29,11 +29,16 @@ class Operator(NamedTuple):
     aliases: tuple[str, ...] = ()  # operators that PyTorch lowers to this one
     updates_first: bool = False  # `out` may be the first argument itself
     indexed: bool = False  # the values of a tensor may lead out of range
-    adapt: Callable[..., Arguments] | None = None  # turns ATen's tensors into those that `lower` can take
+    needs_adapting: Callable[..., bool] = _never  # takes any `Layout` too
+    adapt: Callable[..., Arguments] | None = None  # then turns ATen's tensors into those that `lower` can take
+    summarize: Callable[..., list[Any]] | None = None  # adds a summary to the operands; see Note [Pieces]
     refuses_overlap: bool = True  # PyTorch does, between a dense input and what is written
     translate: Callable[..., Arguments] | None = None  # comes first, where the overload's name is an argument
 
-    # For the drop-in alone.
+    # For the drop-in alone. These take any `Layout` too.
+    input_count: Callable[..., int] = _never  # of a concat
+    stays_in_python: Callable[..., bool] = _never  # or may come back there, as a number that changes does
+    must_repeat: Callable[..., bool] = _never  # bit for bit, in any mode
     is_unordered: Callable[..., bool] = _never  # in PyTorch, which in deterministic mode then sorts or refuses
     refusal: Callable[..., str | None] | None = None  # why a call stays PyTorch's whatever its size
     replanning: Callable[..., int] = _never  # how many times `min_bytes` it must be after `adapt` has changed it
@@ -46,7 +51,8 @@ class Operator(NamedTuple):
         """As a back end's replacement takes them."""
         given = inspect.signature(self.lower).bind(None, *args)
         given.apply_defaults()
-        given.arguments.pop("sparse_grad", None)
+        for name in ("sparse_grad", "summary", "tables"):
+            given.arguments.pop(name, None)
         return given.args[1:]
 
 
@@ -88,6 +94,7 @@ OPERATORS = {
             advanced.index_bytes,
             ("index.Tensor", "index.Tensor_out"),
             indexed=True,
+            needs_adapting=advanced.index_needs_adapting,
             adapt=advanced.index_arguments,
             replanning=advanced.replanning,
         ),
@@ -97,11 +104,14 @@ OPERATORS = {
             "masked_scatter",
             masked.masked_scatter,
             masked.masked_bytes,
+            needs_adapting=masked.masked_scatter_needs_adapting,
             adapt=masked.masked_scatter_arguments,
             refuses_overlap=False,
             is_unordered=_never,
         ),
-        _updating("index_add", slices.index_add, slices.index_add_bytes, "index_add.out"),
+        _updating(
+            "index_add", slices.index_add, slices.index_add_bytes, "index_add.out", stays_in_python=slices.has_alpha
+        ),
         _updating(
             "index_reduce",
             slices.index_reduce,
@@ -116,7 +126,9 @@ OPERATORS = {
             slices.index_fill,
             slices.index_fill_bytes,
             forms=(".int_Scalar", ".int_Tensor"),
+            needs_adapting=slices.index_fill_needs_adapting,
             adapt=slices.index_fill_arguments,
+            stays_in_python=scatter.sends_number,
             is_unordered=_never,
         ),
         _updating(
@@ -126,6 +138,7 @@ OPERATORS = {
             *(f"scatter{form}_out" for form in SCATTER_FORMS),
             forms=SCATTER_FORMS,
             is_unordered=scatter.is_unordered,
+            stays_in_python=scatter.sends_number,
         ),
         _updating(
             "scatter_add",
@@ -151,17 +164,22 @@ OPERATORS = {
             aliases=("index_put_",),
             updates_first=True,
             indexed=True,
+            needs_adapting=put.index_put_needs_adapting,
             adapt=put.index_put_arguments,
+            translate=put.index_put_overload,
+            must_repeat=put.accumulates,
             is_unordered=_always,
         ),
-        _updating("put", put.put, put.put_bytes, adapt=put.put_arguments),
+        _updating("put", put.put, put.put_bytes, needs_adapting=put.put_needs_adapting, adapt=put.put_arguments),
         Operator(
             "embedding_dense_backward",
             put.embedding_backward,
             put.embedding_backward_bytes,
             ("embedding_dense_backward",),
             indexed=True,
+            needs_adapting=put.embedding_backward_needs_adapting,
             adapt=put.embedding_backward_arguments,
+            must_repeat=_always,
             is_unordered=_always,
         ),
         Operator("repeat", repeat.repeat, repeat.repeat_bytes, ("repeat",), ("tile",)),
@@ -171,6 +189,7 @@ OPERATORS = {
             repeat.run_ids_bytes,
             ("repeat_interleave.Tensor",),
             indexed=True,
+            needs_adapting=_always,
             adapt=repeat.run_ids_arguments,
         ),
         Operator(
@@ -179,9 +198,19 @@ OPERATORS = {
             concat.cat_bytes,
             ("cat", "cat.out"),
             ("stack", "vstack", "hstack", "dstack", "column_stack"),
+            summarize=concat.summarized,
+            input_count=concat.input_count,
+            stays_in_python=concat.is_irregular,
         ),
         Operator("flip", reorder.flip, copy.first_bytes, ("flip",), ("rot90",)),
-        Operator("roll", reorder.roll, copy.first_bytes, ("roll",), adapt=reorder.roll_arguments),
+        Operator(
+            "roll",
+            reorder.roll,
+            copy.first_bytes,
+            ("roll",),
+            needs_adapting=reorder.roll_needs_adapting,
+            adapt=reorder.roll_arguments,
+        ),
         Operator("pixel_shuffle", reorder.pixel_shuffle, copy.first_bytes, ("pixel_shuffle",)),
         Operator("pixel_unshuffle", reorder.pixel_unshuffle, copy.first_bytes, ("pixel_unshuffle",)),
         Operator(
@@ -197,6 +226,7 @@ OPERATORS = {
             pad.pad_bytes,
             ("constant_pad_nd", "_pad_circular", *(name + form for name in PADS for form in ("", ".out"))),
             translate=pad.pad_overload,
+            stays_in_python=pad.is_circular,
             above_autograd=("_pad_circular",),
             is_composite=True,
             has_inexact_gradient=pad.rounds_each_axis,
@@ -206,6 +236,7 @@ OPERATORS = {
             pad.pad_backward,
             pad.pad_backward_bytes,
             tuple(f"{name}_backward{form}" for name in PADS for form in ("", ".grad_input")),
+            needs_adapting=pad.pad_backward_needs_adapting,
             adapt=pad.pad_backward_arguments,
             translate=pad.pad_backward_overload,
             is_unordered=_always,

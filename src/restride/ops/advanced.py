@@ -12,7 +12,7 @@ from restride.ir.views import VECTOR_BYTES
 from restride.ops import masked
 from restride.ops.layouts import clone_strides, expand_strides, is_contiguous, iterator_strides, view_strides
 from restride.ops.operand import Layout, Lowering, Operand, parts, require, result_of
-from restride.ops.space import Space, as_ids, selected_bytes
+from restride.ops.space import Space, as_ids, needs_ids, selected_bytes
 
 MAX_PACKED_ROW_BYTES = 128  # past this, ids weigh little beside their rows, and skip the rest of a sparse mask
 # A mask's ids are of a new number each time, so the call is planned anew while the device waits.
@@ -31,8 +31,12 @@ def index(out: Operand | None, source: Operand, indices: Sequence[Operand | None
     return _read(result, source, space.with_indexed_axis())
 
 
+def index_needs_adapting(source: Layout, indices: Sequence[Layout | None]) -> bool:
+    return needs_ids(source, indices) and not _packs(source, indices)
+
+
 def index_arguments(source: Tensor, indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return source, list(indices) if _packs(source, indices) else as_ids(source, indices)
+    return source, as_ids(source, indices)
 
 
 def index_bytes(source: Layout, indices: Sequence[Layout | None]) -> int:

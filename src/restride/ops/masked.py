@@ -7,6 +7,7 @@ from torch import Tensor
 
 from restride.ir.arithmetic import dense_strides
 from restride.ir.nodes import Compact, Expand
+from restride.ops.layouts import is_contiguous
 from restride.ops.operand import Layout, Lowering, Operand, broadcast_shape, expanded_strides, parts, require, result_of
 from restride.symbolic.tracer import largest
 
@@ -34,11 +35,14 @@ def masked_scatter(out: Operand | None, base: Operand, mask: Operand, source: Op
     result = result_of(out, shape, base.dtype)
     choices = mask.index_view(expanded_strides(mask, shape))
     # An empty source has no address, and is never read.
-    packed = (source if source.numel() else base).view(
-        [n * source.strides[0] for n in dense_strides(shape, range(len(shape)))]
-    )
+    step = source.strides[0] if source.rank == 1 else 1
+    packed = (source if source.numel() else base).view([n * step for n in dense_strides(shape, range(len(shape)))])
     kept = base.view(expanded_strides(base, shape)) if out is None else None
     return Lowering(result, [Expand((*shape, parts(base.dtype)), result.view(), packed, choices, source.nbytes, kept)])
+
+
+def masked_scatter_needs_adapting(base: Layout, mask: Layout, source: Layout) -> bool:
+    return len(source.shape) > 1 and not is_contiguous(source.shape, source.stride())
 
 
 def masked_scatter_arguments(base: Tensor, mask: Tensor, source: Tensor) -> tuple[Any, ...]:

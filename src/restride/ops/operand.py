@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch.autograd import forward_ad
@@ -14,7 +14,7 @@ from restride.ir.dtypes import DType
 from restride.ir.nodes import Node
 from restride.ir.views import RESULT, VECTOR_BYTES, View
 from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last, may_overlap_itself
-from restride.symbolic.tracer import largest
+from restride.symbolic.tracer import largest, settled
 
 MAX_RANK = 64  # PyTorch's own limit for most operators
 
@@ -105,7 +105,7 @@ def limit_rank(rank: int) -> None:
 
 
 def wrap_axis(dim: int, rank: int) -> int:
-    rank = max(rank, 1)
+    dim, rank = settled(dim), max(rank, 1)
     require(-rank <= dim < rank, "dim is out of range")
     return dim % rank
 
@@ -163,6 +163,11 @@ def result_of(
     # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.
     lengths = shape if order else [largest(length, 1) for length in shape]
     return Operand(RESULT, shape, dense_strides(lengths, order or range(len(shape))), dtype)
+
+
+def is_tensor(value: object) -> TypeGuard[Layout]:
+    """And not a number."""
+    return isinstance(value, (torch.Tensor, Operand))
 
 
 def single_value(value: torch.Tensor, device: torch.device) -> torch.Tensor | complex:

@@ -56,12 +56,16 @@ def pad_bytes(source: Layout, amounts: Sequence[int], *others: object) -> int:
     return size
 
 
-def rounds_each_axis(source: Tensor, amounts: Sequence[int]) -> bool:
+def is_circular(source: Layout, amounts: Sequence[int], mode: str, value: complex) -> bool:
+    return mode == "circular"
+
+
+def rounds_each_axis(source: Layout, *_: object) -> bool:
     """The gradient of PyTorch's circular pad adds each border in turn, in the tensor's own type."""
     return source.dtype in scalars.LOW_PRECISION
 
 
-def pad_overload(overload: str, source: Tensor, amounts: Sequence[int], value: complex = 0) -> tuple[Any, ...]:
+def pad_overload(overload: str, source: Tensor, amounts: Sequence[int], value: complex = 0.0) -> tuple[Any, ...]:
     return source, amounts, _mode(overload, amounts), value
 
 
@@ -87,12 +91,12 @@ def pad_backward(
     return Lowering(result, [WindowSum(copy.shape, copy.target, copy.source, copy.windows) if copy.windows else copy])
 
 
-def pad_backward_arguments(
-    grad: Tensor, source: Tensor, amounts: Sequence[int], mode: WindowMode, *_: object
-) -> tuple[Any, ...]:
+def pad_backward_needs_adapting(grad: Layout, source: Layout, amounts: Sequence[int], mode: str, *_: object) -> bool:
     """Wide replicated borders bring their ends too many terms for a `WindowSum`. They are summed through an index."""
-    if mode != "replicate" or _replicas(grad, source, amounts) <= MAX_WINDOW_TERMS:
-        return grad, source, amounts, mode
+    return mode == "replicate" and _replicas(grad, source, amounts) > MAX_WINDOW_TERMS
+
+
+def pad_backward_arguments(grad: Tensor, source: Tensor, amounts: Sequence[int], mode: WindowMode) -> tuple[Any, ...]:
     axes = zip(source.shape[::-1], grad.shape[::-1], amounts[::2], strict=False)
     ids = [
         torch.arange(-start, padded - start, device=grad.device).clamp_(0, length - 1).view(-1, *(1,) * inner)

@@ -14,13 +14,14 @@ from restride.ops.operand import (
     Lowering,
     Operand,
     expanded_strides,
+    is_tensor,
     require,
     require_index,
     result_like,
     result_of,
     single_value,
 )
-from restride.ops.space import Ids, Space, as_ids, selected_bytes
+from restride.ops.space import Ids, Space, as_ids, needs_ids, selected_bytes
 from restride.ops.update import lower_update, weight
 from restride.symbolic.tracer import largest
 
@@ -44,21 +45,36 @@ def index_put(
     return lower_update(result_like(out, base), base, space, values, update)
 
 
-def index_put_arguments(
-    base: Tensor, indices: Sequence[Tensor | None], values: Tensor | complex, accumulate: bool = False, _: bool = False
+def index_put_overload(
+    _: str,
+    base: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
 ) -> tuple[Any, ...]:
-    if isinstance(values, Tensor):
-        masks = [index.dtype == torch.bool for index in indices if index is not None]
-        fills_mask = masks == [True] and values.numel() == 1 and values.is_cpu and not accumulate
-        require(not fills_mask, "one value under a mask is masked_fill")
-        require(values.dtype == base.dtype, "the dtypes differ")
-        values = single_value(values, base.device) if values.dim() == 0 else values
-    return base, as_ids(base, indices), values, accumulate
+    return base, indices, values, accumulate
 
 
-def index_put_bytes(
-    base: Layout, indices: Sequence[Layout | None], values: Layout, accumulate: bool = False, unsafe: bool = False
-) -> float:
+def index_put_needs_adapting(base: Layout, indices: Sequence[Layout | None], values: Layout | complex, _: bool) -> bool:
+    return needs_ids(base, indices) or (is_tensor(values) and values.device != base.device)
+
+
+def index_put_arguments(
+    base: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> tuple[Any, ...]:
+    masks = [index.dtype == torch.bool for index in indices if index is not None]
+    fills_mask = masks == [True] and values.numel() == 1 and values.is_cpu and not accumulate
+    require(not fills_mask, "one value under a mask is masked_fill")
+    require(values.dtype == base.dtype, "the dtypes differ")
+    return base, as_ids(base, indices), single_value(values, base.device) if values.dim() == 0 else values, accumulate
+
+
+def accumulates(base: Layout, indices: Sequence[Layout | None], values: Layout | complex, accumulate: bool) -> bool:
+    return accumulate
+
+
+def index_put_bytes(base: Layout, indices: Sequence[Layout | None], values: Layout, accumulate: bool) -> float:
     """What the ids stand for. How much a mask selects shows only in the values."""
     entries, per_entry = selected_bytes(base, indices) or (0, 0)
     size = largest(entries * per_entry, values.nbytes)
@@ -72,10 +88,14 @@ def put(out: Operand | None, base: Operand, index: Operand, source: Operand, acc
     return lower_update(result_like(out, base), base, Space.flat(base, index), source.at_least_1d(), update)
 
 
+def put_needs_adapting(base: Layout, index: Layout, source: Layout, accumulate: bool = False) -> bool:
+    return index.shape != source.shape
+
+
 def put_arguments(base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> tuple[Any, ...]:
     require(index.numel() == source.numel(), "the index and the source differ in size")
     # Reshaping a contiguous tensor copies nothing.
-    if index.shape != source.shape and source.is_contiguous():
+    if source.is_contiguous():
         return base, index, source.view(index.shape), accumulate
     return base, index.reshape(source.shape), source, accumulate
 
@@ -99,10 +119,12 @@ def embedding_backward(
     return lower_update(result, Operand(ZEROS, result.shape, (0, 0), grad.dtype), space, grad, update)
 
 
+def embedding_backward_needs_adapting(grad: Layout, index: Layout, *options: Any) -> bool:
+    return index.shape != grad.shape[:-1] and index.numel() == prod(grad.shape[:-1])
+
+
 def embedding_backward_arguments(grad: Tensor, index: Tensor, *options: Any) -> tuple[Any, ...]:
-    if index.shape != grad.shape[:-1] and index.numel() == prod(grad.shape[:-1]):
-        index = index.reshape(grad.shape[:-1])
-    return grad, index, *options
+    return grad, index.reshape(grad.shape[:-1]), *options
 
 
 def embedding_backward_bytes(grad: Layout, index: Layout, *options: Any) -> float:

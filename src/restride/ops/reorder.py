@@ -52,16 +52,26 @@ def roll(out: Operand | None, source: Operand, shifts: Sequence[int], dims: Sequ
     return Lowering(result, [through(windows, result, source)])
 
 
+def roll_needs_adapting(source: Layout, shifts: Sequence[int], dims: Sequence[int] = ()) -> bool:
+    return not (dims or is_contiguous(source.shape, source.stride()))
+
+
 def roll_arguments(source: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> tuple[Any, ...]:
     """To roll in row-major order, a tensor must have one stride in that order."""
-    return source if dims else source.reshape(-1).view(source.shape), shifts, dims
+    return source.reshape(-1).view(source.shape), shifts, dims
 
 
 def pixel_shuffle(out: Operand | None, source: Operand, factor: int) -> Lowering:
-    require(source.rank >= 3 and factor > 0 and source.shape[-3] % factor**2 == 0, "the shape does not suit the factor")
+    require(
+        source.rank >= 3 and factor > 0 and source.shape[-3] % (factor * factor) == 0,
+        "the shape does not suit the factor",
+    )
     *batch, channels, height, width = source.shape
     result = result_in_format(
-        out, source, (*batch, channels // factor**2, height * factor, width * factor), keeps_format=source.on_cpu
+        out,
+        source,
+        (*batch, channels // (factor * factor), height * factor, width * factor),
+        keeps_format=source.on_cpu,
     )
     shape, image, planes = _blocks(result, source, factor)
     return Lowering(result, [Copy(shape, image, planes)])
@@ -73,7 +83,10 @@ def pixel_unshuffle(out: Operand | None, source: Operand, factor: int) -> Loweri
     require(height % factor == width % factor == 0, "the shape does not suit the factor")
     require(source.numel() or not source.on_cpu, "PyTorch returns an empty tensor in its own shape")
     result = result_in_format(
-        out, source, (*batch, channels * factor**2, height // factor, width // factor), keeps_format=source.on_cpu
+        out,
+        source,
+        (*batch, channels * (factor * factor), height // factor, width // factor),
+        keeps_format=source.on_cpu,
     )
     shape, image, planes = _blocks(source, result, factor)
     return Lowering(result, [Copy(shape, planes, image)])
@@ -115,4 +128,4 @@ def _blocks(image: Operand, planes: Operand, factor: int) -> tuple[tuple[int, ..
     (*image_batch, colour, down, across), (*planes_batch, plane, row, column) = image.strides, planes.strides
     shape = (*batch, channels, planes.shape[-2], factor, planes.shape[-1], factor, parts(image.dtype))
     whole = image.view((*image_batch, colour, down * factor, down, across * factor, across))
-    return shape, whole, planes.view((*planes_batch, plane * factor**2, row, plane * factor, column, plane))
+    return shape, whole, planes.view((*planes_batch, plane * (factor * factor), row, plane * factor, column, plane))

@@ -6,6 +6,7 @@ import torch
 
 from restride.errors import Invalid
 from restride.ops.operand import parts, require
+from restride.symbolic.tracer import settled
 
 LOW_PRECISION = frozenset({torch.float16, torch.bfloat16, torch.complex32})
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
@@ -15,6 +16,7 @@ CONVERTIBLE = ARITHMETIC | {torch.uint16, torch.uint32, torch.uint64}
 
 def checked(number: complex, dtype: torch.dtype) -> tuple[float, float]:
     """The real and imaginary parts of a number that must fit `dtype`. They are not yet rounded to it."""
+    number = settled(number)
     if dtype == torch.bool:
         return bool(number), 0
     require(dtype in ARITHMETIC, "the dtype takes no scalar")
@@ -35,7 +37,7 @@ def element(number: complex, dtype: torch.dtype, as_bits: bool) -> list[float]:
     if dtype in ARITHMETIC:
         checked(number, dtype)
     try:
-        rounded = torch.full((1,), number, dtype=dtype, device="cpu")
+        rounded = torch.full((1,), settled(number), dtype=dtype, device="cpu")
     except RuntimeError:
         raise Invalid("the scalar does not fit the dtype") from None
     bits = getattr(torch, f"int{8 * dtype.itemsize // parts(dtype)}")

@@ -1,10 +1,9 @@
 """Scatters with an id for each element: scatter, scatter_add and scatter_reduce."""
 
 import torch
-from torch import Tensor
 
 from restride.ir.reduction import SUM, WRITE, Reduction, Update
-from restride.ops.operand import Layout, Lowering, Operand, require, require_index, result_of, wrap_axis
+from restride.ops.operand import Layout, Lowering, Operand, is_tensor, require, require_index, result_of, wrap_axis
 from restride.ops.select import require_fits
 from restride.ops.space import Space
 from restride.ops.update import lower_update, weight
@@ -54,15 +53,19 @@ def scatter_add_bytes(base: Layout, dim: int, index: Layout, source: Layout) -> 
 
 def is_unordered(base: Layout, dim: int, index: Layout, source: Layout | complex, reduce: str | None = None) -> bool:
     """A fill is deterministic as it is."""
-    return reduce is not None or isinstance(source, (Tensor, Operand))
+    return reduce is not None or is_tensor(source)
 
 
-def may_overflow_its_counts(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> bool:
+def sends_number(base: Layout, dim: int, index: Layout, source: Layout | complex, reduce: str | None = None) -> bool:
+    return not is_tensor(source)
+
+
+def may_overflow_its_counts(base: Layout, dim: int, index: Layout, source: Layout, reduce: str, _: bool = True) -> bool:
     """PyTorch's derivatives count a mean's terms, and an extreme's ties, in the tensor's own type."""
     if not base.dtype == source.dtype == torch.float16 or reduce in ("sum", "prod"):
         return False
-    length = source.shape[dim] if -source.dim() <= dim < source.dim() else 0
-    return type(length) is not int or length >= FLOAT16_MAX  # a traced size may be any
+    length = source.shape[dim] if -len(source.shape) <= dim < len(source.shape) else 0
+    return isinstance(length, torch.SymInt) or length >= FLOAT16_MAX  # a size in a graph may be any
 
 
 def _scatter(

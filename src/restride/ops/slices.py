@@ -11,6 +11,7 @@ from restride.ops.operand import (
     Layout,
     Lowering,
     Operand,
+    is_tensor,
     require,
     require_index,
     result_like,
@@ -60,14 +61,20 @@ def index_fill(out: Operand | None, base: Operand, dim: int, index: Operand, val
     return lower_update(result_like(out, base), base, space, value, WRITE)
 
 
-def index_fill_arguments(base: Tensor, dim: int, index: Tensor, value: Tensor | complex) -> tuple[Any, ...]:
+def index_fill_needs_adapting(base: Layout, dim: int, index: Layout, value: Layout | complex) -> bool:
+    return is_tensor(value) and not value.shape and (value.dtype, value.device) != (base.dtype, base.device)
+
+
+def index_fill_arguments(base: Tensor, dim: int, index: Tensor, value: Tensor) -> tuple[Any, ...]:
     """A tensor's value is read on the device. Only one of another dtype is waited for, to see that it fits."""
-    if isinstance(value, Tensor) and value.dim() == 0:
-        if value.dtype != base.dtype:
-            require(base.is_complex() or not value.is_complex(), "the value is complex")
-            scalars.element(value.item(), base.dtype, as_bits=True)
-        value = single_value(value.to(base.dtype), base.device)
-    return base, dim, index, value
+    if value.dtype != base.dtype:
+        require(base.is_complex() or not value.is_complex(), "the value is complex")
+        scalars.element(value.item(), base.dtype, as_bits=True)
+    return base, dim, index, single_value(value.to(base.dtype), base.device)
+
+
+def has_alpha(base: Layout, dim: int, index: Layout, source: Layout, alpha: complex = 1) -> bool:
+    return isinstance(alpha, (float, complex)) or alpha != 1
 
 
 def index_add_bytes(base: Layout, dim: int, index: Layout, source: Layout, alpha: complex = 1) -> float:

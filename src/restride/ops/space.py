@@ -89,6 +89,11 @@ class Space(NamedTuple):
         return Index(ids.tensor.index_view(ids.strides), lengths, own_steps, self.wraps, ignored=self.ignored)
 
 
+def needs_ids(tensor: Layout, indices: Sequence[Layout | None]) -> bool:
+    """Whether `as_ids` has anything to do."""
+    return any(index is not None and (index.dtype == torch.bool or index.device != tensor.device) for index in indices)
+
+
 def as_ids(tensor: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Masks become ids, and ids on the CPU are copied over. Both wait for the device, as they do in PyTorch."""
     ids: list[Tensor | None] = []

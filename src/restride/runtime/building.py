@@ -1,121 +1,90 @@
-"""Compiling the fast path, once for each build of torch, into the code cache."""
+"""Compiling the fast path, once for each build of torch, into the code cache. A worker does; see Note [Workers]."""
 
 import contextlib
 import ctypes
-import fcntl
-import hashlib
 import os
 import platform
 import shlex
-import subprocess
+import shutil
+import sysconfig
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from restride.log import logger
-from restride.runtime import code_cache
+from restride.runtime import code_cache, files, settings, workers
+from restride.runtime.locks import Lock
 from restride.runtime.retries import Retries
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 
 _loaded: ctypes.PyDLL | None = None
+_build: tuple[workers.Build, Path | None, float] | None = None  # with its place in the cache, and when it began
 _retries = Retries()
+_lock = Lock()
 
 
-def load() -> ctypes.PyDLL | None:
-    """None while it cannot be built."""
-    global _loaded
-    if _loaded is None and _retries.is_due():
-        started = time.monotonic()
+def load(tries_again: bool = False) -> ctypes.PyDLL | None:
+    """None while it is being built, or cannot be."""
+    global _loaded, _build
+    if _loaded or (_retries.failures and not (_build or (tries_again and _retries.is_due()))):
+        return _loaded
+    with _lock:
+        started = _build[2] if _build else time.monotonic()
         try:
-            _loaded = _built_and_opened()
-        except (OSError, subprocess.CalledProcessError) as error:
-            errors = [line for line in (getattr(error, "stderr", None) or "").splitlines() if "error" in line]
-            _retries.failed(started, str((errors or [error])[0]))
+            if not _loaded:
+                build, path, _ = _build = _build or (*_started(), started)
+                if build.done() or settings.waits():
+                    _loaded, _build = _opened(build.result(), path), None
+        except OSError as error:
+            _build = None
+            _retries.failed(started, str(error))
             if _retries.failures == 1:
                 warnings.warn(
-                    f"restride could not build its fast path with {_compiler()[0]!r} ({_retries.reason}), so each "
-                    "small call takes several microseconds longer. Install a C++20 compiler, or name one in CXX.",
+                    f"restride could not build its fast path with {_compiler()[0]!r} ({error}), so every call passes "
+                    "through Python. Install a C++20 compiler and Python's headers, or name a compiler in CXX.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
     return _loaded
 
 
-def _built_and_opened() -> ctypes.PyDLL:
-    with contextlib.suppress(OSError):  # the cache may be read-only, full, or closed to programs
-        (folder := code_cache.directory()).mkdir(mode=0o700, parents=True, exist_ok=True)
-        if code_cache.is_private(folder):
-            return _open(_built_in(folder))
-        warnings.warn(
-            f"Other users can write to {folder}, so restride loads no code from there, and builds its fast path "
-            "anew in each process. Take that right from them, or name a folder of your own in RESTRIDE_CACHE_DIR.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    with tempfile.TemporaryDirectory() as spare:
-        return _open(_built_in(Path(spare)))
-
-
-def _open(path: Path) -> ctypes.PyDLL:
-    library = ctypes.PyDLL(str(path))  # which keeps the GIL: the dispatcher's tables have no lock against readers
-    library.call_count.restype = library.byte_count.restype = library.launch_count.restype = ctypes.c_uint64
-    return library
-
-
-def _built_in(folder: Path) -> Path:
-    """The file's name holds a hash of how it was made, and one of its content, so a damaged one is never loaded."""
+def _started() -> tuple[workers.Build, Path | None]:
     home = Path(torch.__file__).parent
-    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
-    flags += [
-        "-fno-access-control",
-        f"-I{home / 'include'}",
-        str(SOURCES / "fast_path.cpp"),
-        f"-L{home / 'lib'}",
-        "-lc10",
-        "-ltorch_cpu",
-    ]
+    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-fwrapv", "-fno-access-control"]
+    flags += [f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}", f"-I{home / 'include'}"]
+    flags += [f"-I{sysconfig.get_path('include')}", str(SOURCES / "fast_path.cpp"), f"-L{home / 'lib'}"]
+    flags += ["-lc10", "-ltorch_cpu", "-ltorch_python"]
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".cpp", ".h")]
-    made_of = (sources, torch.__version__, torch.version.git_version, platform.machine())
-    stem = f"restride_fast_path_{_digest(repr((made_of, platform.libc_ver(), flags)).encode())}"
-
-    def whole() -> Path | None:
-        ours = filter(code_cache.is_private, folder.glob(f"{stem}_*.so"))
-        return next((path for path in ours if path.stem.endswith(_digest(path.read_bytes()))), None)
-
-    if path := whole():
-        return path
-    with _alone_in(folder), tempfile.TemporaryDirectory() as workshop:
-        if path := whole():
-            return path
+    versions = torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver()
+    path = code_cache.place_for_code("restride_fast_path", (sources, versions, flags), "so")
+    if not (path and files.unsealed(path)):
+        if not shutil.which(_compiler()[0]):
+            raise FileNotFoundError("there is no such program")
         logger.info("building the fast path, once for this torch")
-        draft = Path(workshop, "fast_path.so")
-        subprocess.run(
-            [*_compiler(), *flags, "-o", draft], check=True, capture_output=True, text=True, errors="replace"
-        )
-        path = folder / f"{stem}_{_digest(draft.read_bytes())}.so"
-        code_cache.store(path, draft.read_bytes())
-        return path
+    return workers.Build(path, workers.compiled_library, [*_compiler(), *flags]), path
 
 
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """The ranks of a job start together, and one build is enough. The lock dies with its process."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-        with contextlib.suppress(OSError):  # some network file systems lock no folders
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # or a child that was forked meanwhile keeps it
-        yield
+def _opened(content: bytes, path: Path | None) -> ctypes.PyDLL:
+    """A `PyDLL` keeps the GIL, and so keeps Python's threads out of the dispatcher while its tables change."""
+    if path and files.unsealed(path):
+        with contextlib.suppress(OSError):  # the cache may be closed to programs
+            return ctypes.PyDLL(str(path))
+    with tempfile.TemporaryDirectory() as spare:
+        (path := Path(spare, "restride_fast_path.so")).write_bytes(content)
+        return ctypes.PyDLL(str(path))
 
 
 def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX", "")) or ["c++"]
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def _forget_build() -> None:
+    global _build
+    _build = None
+
+
+os.register_at_fork(after_in_child=_forget_build)

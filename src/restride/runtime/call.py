@@ -11,7 +11,7 @@ from restride.compiler.pipeline import Config
 from restride.errors import BadIndex, ShortOfMemory
 from restride.ir.nodes import ScatterReduce
 from restride.log import logger
-from restride.ops import OPERATORS, Operator
+from restride.ops import OPERATORS, Operator, pieces
 from restride.ops.operand import Lowering
 from restride.runtime import memory, signature
 from restride.runtime.bounded import BoundedCache
@@ -19,8 +19,8 @@ from restride.runtime.launcher import Launcher
 
 PARTS = (1, 4, 16, 64, 256)  # see Note [Lean plans]
 
-# By signature. An entry weighs as many tensors as its call has: this holds some 5,000 ordinary ones.
-LAUNCHERS: BoundedCache[Launcher] = BoundedCache(capacity=signature.MAX_INPUTS)
+# By signature. An entry weighs as many tensors as its call has: this holds about 1,000 ordinary ones.
+LAUNCHERS: BoundedCache[Launcher] = BoundedCache(capacity=4096)
 
 
 class Call:
@@ -31,11 +31,16 @@ class Call:
     def __init__(self, operator: Operator, args: Sequence[Any], out: Tensor | None, config: Config) -> None:
         self.tensors, self._addresses, key = signature.describe(operator, args, out, config)
         if not (launcher := LAUNCHERS.get(key)):
-            launcher = Launcher(signature.job_for(operator, args, key), key)
+            bound = signature.answer_for(operator, args, key)
+            columns = bound.job.table_columns
+            launcher = Launcher(
+                bound, key, pieces.table(columns, signature.input_operands(key), *args[1:]) if columns else ()
+            )
             LAUNCHERS.put(key, launcher, len(self.tensors) + 1 + config.parts)
         self.operator, self.args, self.out, self.launcher = operator, args, out, launcher
         self._reserved: tuple[Tensor, Tensor | None] | None = None
-        self.is_repeatable = not config.parts  # the next call with its arguments' layouts has the same launches
+        # Whether the next call with such layouts is the same job, on its own tensors.
+        self.is_repeatable = not config.capturing and (not key.in_place or out is self.tensors[0])
 
     @property
     def needs_check(self) -> bool:
@@ -56,21 +61,25 @@ class Call:
         shared = memory.overlapping(self.operator, self.tensors, self.out)
         return self._like(memory.with_copies(self.args, shared), self.out) if shared else self
 
-    def ready(self) -> "Call":
-        """The call with its kernels and all the memory that it needs. Only then is `out` resized, as PyTorch would."""
+    def ready(self, wait: bool = True) -> "Call":
+        """The call with its kernels and all the memory that it needs. Only then is `out` resized, as PyTorch would.
+
+        Unless it is to `wait`, it raises `Pending` for a kernel that is being compiled, but only in an ordinary call.
+        """
         launcher, out = self.launcher, self.out
-        if launcher.kernels is None:
-            launcher.load()
+        if self._reserved:
+            return self
         if not all(map(memory.is_stored, self.tensors, launcher.extents)):
             self._refuse_unstored()
-        if out is None:
-            return self._with_memory()
-        if (call := self.without_overlap()) is not self:
-            return call.ready()
-        if out.shape != launcher.job.shape:
-            return self._with_resized(out)
-        if not (launcher.signature.in_place or memory.is_stored(out)):
-            self._refuse_unstored()
+        if out is not None:
+            if (call := self.without_overlap()) is not self:
+                return call.ready()
+            if out.shape != launcher.job.shape:
+                return self._with_resized(out)
+            if not (launcher.signature.in_place or memory.is_stored(out)):
+                self._refuse_unstored()
+        if launcher.kernels is None:
+            launcher.load(wait)
         return self._with_memory()
 
     def run(self) -> Tensor:

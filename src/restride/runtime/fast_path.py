@@ -1,28 +1,34 @@
 """Python's side of the fast path, whose source is in `csrc/`.
 
 Note [The fast path]
-Merely entering Python costs a call several microseconds, and in a real model, whose other work has emptied the
-processor's caches, several times that. So a kernel in C++ stands in front of each override, and does again what Python
-did with the last call of the same layouts and options: it goes straight to PyTorch, or allocates and makes the same
-launches. Every rule stays in Python. Without a C++ compiler the drop-in does the same, more slowly.
+Merely entering Python costs a call several microseconds, and working a new shape out there a hundred. So C++ keeps the
+answers that `compile` has given. It finds the one whose guards a call's sizes pass, and then goes straight to PyTorch,
+or does the formula's arithmetic, allocates and launches. It keeps nothing for a shape, so a new one costs what an old
+one does. Every rule stays in Python. Without a C++ compiler all is the same, but slower.
+
+Calls reach it in two ways: by a *route*, which is a kernel in front of an override, and from Python, by `run`.
+A call that it has no answer for goes on to Python while it listens. Python then tells it the answer, or else makes one
+`run` on the same tensors, whose answer it overhears.
 """
 
 import contextlib
 import ctypes
 import itertools
-import struct
-from collections.abc import Container, Iterator, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
+import torch
+from torch import Tensor
+
+from restride.backends import detect
 from restride.backends.profile import Backend, Driver
-from restride.runtime import building, launcher, private
+from restride.runtime import building, encoding, launcher, loader, private, settings
+from restride.runtime.bounded import BoundedCache
+from restride.symbolic.formula import Formula
 
 Place = tuple[str, str]  # an overload and a dispatch key
 
-# Triton appends pointers to scratch of its own: two so far, and null where unused. The driver ignores any beyond those.
-SPARE_ARGUMENTS = (0,) * 4
-UNCOUNTED = 1  # the number of a verdict that no record asks for
+UNCOUNTED = 0  # the number of a verdict that no record asks for
 
 
 class Verdict(NamedTuple):
@@ -33,90 +39,110 @@ class Verdict(NamedTuple):
 
 _numbers: dict[tuple[str, bool, str], int] = {}
 _fresh_numbers = itertools.count(UNCOUNTED + 1)
+_seeds: BoundedCache[int] = BoundedCache(capacity=4096)
+_fresh_seeds = itertools.count(1)
 _library: ctypes.PyDLL | None = None
+_run: Callable[[int, Sequence[Any], Callable[[], Tensor], bool], Tensor] | None = None
+_driver: Driver | None = None
 _places: list[Place | None] = []  # in the order that they were put up; None where a newer one lies above
 _owners: dict[int, object] = private.immortal({})  # of every kernel that it may launch
 
 
-def open_once() -> bool:
-    """Load the library, if that has yet to be done and can be. True on the call that does it."""
-    global _library
-    if _library:
-        return False
-    _library = building.load()
+def is_open(tries_again: bool = False) -> bool:
+    """Whether the library is loaded. The first call starts its build, and a later one finds that done."""
+    global _library, _run
+    if not _library and settings.can_override() and (library := building.load(tries_again)):
+        library.call_count.restype = library.byte_count.restype = library.launch_count.restype = ctypes.c_uint64
+        library.start.restype = ctypes.py_object
+        if offset := private.tensor_offset():
+            types = map(ctypes.py_object, (Tensor, torch.nn.Parameter, torch.dtype, torch.memory_format))
+            _run = library.start(*types, offset)
+        _library = library
     return _library is not None
 
 
-@contextlib.contextmanager
-def around(places: Sequence[Place]) -> Iterator[bool]:
-    """Put a passage beneath the kernel that the block registers at each place, and the idle fast path in front.
+def launches_for(backend: Backend) -> bool:
+    global _driver
+    if not ((driver := loader.driver_of(backend)) and is_open() and _library and _run):
+        return False
+    if driver is not _driver:
+        _library.set_driver(*driver.functions)
+        _driver = driver
+    return True
 
-    The passage is a kernel that leads to whatever lies beneath it at the time of the call.
+
+def run(key: Hashable, args: Sequence[Any], function: Callable[[], Tensor], is_outermost: bool = False) -> Tensor:
+    """What `function` does. It is a call on `args`, and depends on nothing else but `key`.
+
+    One that `is_outermost` has yet to pass autograd and any modes, and is left to `function` wherever those have a say.
     """
-    if not _library:
-        yield False
-        return
-    _places[:] = [None if place in places else place for place in _places]
-    for overload, key in places:
-        name, _, form = overload.partition(".")
-        _library.add_route(f"aten::{name}".encode(), form.encode(), key.encode())
-        _places.append((overload, key))
-    _library.open_passages()
-    try:
-        yield True
-    finally:
-        _library.put_up()
+    return _run(_seed(key), args, function, is_outermost) if _run else function()
+
+
+def is_listening() -> bool:
+    """For the answer to this thread's call."""
+    return bool(_library and _library.is_listening())
+
+
+def declined(verdict: Verdict | None, formula: Formula, sizes: Sequence[int]) -> None:
+    """This thread's call goes to PyTorch, as do all that pass these guards. Without a verdict, they are not counted."""
+    _tell(encoding.answer(sizes, _number(verdict) if verdict else UNCOUNTED, False, formula), None)
+
+
+def served(ran: launcher.Launcher, result: Tensor) -> None:
+    """This thread's call was this job, on the call's own tensors, and nothing else."""
+    (formula, job), signature = ran.executable, ran.signature
+    handles = [kernel.handle for kernel in ran.kernels or () if kernel.handle]
+    if len(handles) == len(job.launches):
+        _owners.update({handle.function: handle.owner for handle in handles})
+        written = encoding.FIRST if signature.in_place else encoding.LAST if signature.out else encoding.NEW
+        verdict, words = _number(Verdict(signature.name, True, job.schedule)), encoding.job(job, written, handles)
+        _tell(encoding.answer(ran.sizes, verdict, ran.has_each_piece, formula, words), result)
+
+
+def put_up(place: Place) -> None:
+    """An idle route, in front of the override that is on top there."""
+    name, _, form = place[0].partition(".")
+    cast(ctypes.PyDLL, _library).put_up(f"aten::{name}".encode(), form.encode(), place[1].encode())
+    _places[:] = [*(None if other == place else other for other in _places), place]
+
+
+class Passage:
+    """Leads through a route to whatever lies beneath its override at the time of the call."""
+
+    def __init__(self, route: Any) -> None:
+        self._route, self._set_passing = route, cast(ctypes.PyDLL, _library).set_passing
+
+    def call_boxed(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._set_passing(True)
+        try:
+            result: Tensor = self._route.call_boxed(*args, **kwargs)
+            return result
+        finally:
+            self._set_passing(False)
 
 
 def may_be_covered(places: Container[Place]) -> bool:
-    """A quick look at whether another library has registered over one of these."""
+    """A quick look at whether another library has registered over one of the routes at these."""
     return not _library or bool(_library.is_any_covered(_flags(places)))
 
 
 @contextlib.contextmanager
-def switching(places: Container[Place], seed: int) -> Iterator[None]:
-    """The block changes Python's settings to those that `seed` stands for. At other places the fast path is idle."""
-    if _library:
-        _library.begin_switch()
+def switching(places: Container[Place], key: Hashable) -> Iterator[None]:
+    """The block changes Python's settings to those that `key` stands for. At other places the routes are idle."""
+    if library := _library:
+        library.begin_switch()
     try:
         yield
     finally:
-        if _library:
-            _library.end_switch(_flags(places), ctypes.c_uint64(seed))
+        if library:
+            library.end_switch(_flags(places), ctypes.c_uint64(_seed(key)))
 
 
 def take_down() -> None:
     if _library:
         _library.take_down()
         _places.clear()
-
-
-def declined(operator: str, reason: str) -> None:
-    """This thread's call goes to PyTorch for its layouts and options alone."""
-    if _library:
-        _library.declined(_number((operator, False, reason)))
-
-
-def passed_on() -> None:
-    """The same, but the call is not counted."""
-    if _library:
-        _library.declined(UNCOUNTED)
-
-
-def served(operator: str, ran: launcher.Launcher) -> None:
-    """This thread's call is these launches, on the call's own tensors in their order, and nothing else."""
-    job = ran.job
-    if not _library or job.measure or not _has_driver(ran.backend):
-        return
-    words = [_number((operator, True, job.schedule)), job.least_bytes, job.scratch_bytes, len(job.launches)]
-    for kernel, launch in zip(ran.kernels or (), job.launches, strict=True):
-        if launch.inputs or not kernel.handle:
-            return
-        function, threads, shared_bytes, _owners[function] = kernel.handle
-        scalars = (*launch.scalars, *SPARE_ARGUMENTS)
-        words += (function, launch.programs, threads, shared_bytes, len(launch.pointers), len(scalars))
-        words += (*itertools.chain(*launch.pointers), *scalars)
-    _library.served(struct.pack(f"{len(words)}q", *words), len(words))
 
 
 def forget() -> None:
@@ -136,23 +162,20 @@ def launch_count() -> int:
     return launcher.launch_count + (int(_library.launch_count()) if _library else 0)
 
 
+def _tell(words: bytes, result: Tensor | None) -> None:
+    cast(ctypes.PyDLL, _library).tell(words, len(words) // 8, ctypes.py_object(result))
+
+
 def _flags(places: Container[Place]) -> bytes:
     return bytes(map(places.__contains__, _places))
 
 
-def _number(verdict: tuple[str, bool, str]) -> int:
+def _number(verdict: Verdict) -> int:
     return _numbers.get(verdict) or _numbers.setdefault(verdict, next(_fresh_numbers))
 
 
-def _has_driver(backend: Backend) -> bool:
-    return backend.toolchain.driver is not None and _set_driver(backend.toolchain.driver)
-
-
-@cache
-def _set_driver(driver: Driver) -> bool:
-    assert _library is not None
-    try:
-        _library.set_driver(*(getattr(ctypes.CDLL(library), function) for library, function in driver))
-    except (OSError, AttributeError):
-        return False
-    return True
+def _seed(key: Hashable) -> int:
+    """A number that no other key has had."""
+    if not (seed := _seeds.get(key := (key, detect.chosen, detect.epoch))):
+        _seeds.put(key, seed := next(_fresh_seeds))
+    return seed

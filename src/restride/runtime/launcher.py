@@ -1,6 +1,6 @@
 """`Launcher`: a job made ready to run, again and again, on buffers of one signature."""
 
-import struct
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.compiler.executable import Job
-from restride.ir.views import RESULT, TABLE
+from restride.ir.views import RESULT, SCRATCH
 from restride.runtime import loader, memory
-from restride.runtime.signature import Signature
+from restride.runtime.signature import Bound, Signature
 
 INLINE_COPY_BYTES = 64 << 10  # so short a copy rides in the command stream; a longer one waits unless it is pinned
 
@@ -29,21 +28,23 @@ def allocate(
 
 
 class Launcher:
-    def __init__(self, job: Job, signature: Signature) -> None:
-        self.job, self.signature, self.backend = job, signature, signature.config.backend
+    def __init__(self, bound: Bound, signature: Signature, table: Sequence[int] = ()) -> None:
+        """`table` is a concat's, without the addresses."""
+        self.executable, self.sizes, self.job, self.has_each_piece = bound
+        self.signature, self.backend, self._table = signature, signature.config.backend, table
         self.device, self.deterministic = signature.inputs[0][3], signature.config.deterministic
         self.extents = [memory.extent(*layout[:3]) for layout in signature.inputs]
         self.out_extent = memory.extent(*signature.out[:3]) if signature.out else 0
         self.kernels: list[loader.Loaded] | None = None
 
-    def load(self) -> None:
+    def load(self, wait: bool = True) -> None:
         """Every kernel is compiled before the first runs, so one that fails leaves the operands as they were."""
         self._current_device = _teller(self.device)
-        self.kernels = [loader.loaded(launch, self.backend, self.device) for launch in self.job.launches]
+        self.kernels = loader.loaded(self.job.launches, self.backend, self.device, wait)
 
     def touches(self, slot: int) -> bool:
         """Of some tensors only the layout counts."""
-        return any(own == slot for launch in self.job.launches for own, _ in (*launch.pointers, *launch.inputs))
+        return bool(self._table) or any(own == slot for launch in self.job.launches for own, _ in launch.pointers)
 
     def new_result(self, shape: Sequence[int]) -> Tensor:
         return allocate(shape, self.job.strides, self.job.dtype, self.device, self.deterministic)
@@ -53,29 +54,29 @@ class Launcher:
         return allocate((size,), (1,), torch.uint8, self.device, self.deterministic) if size else None
 
     def __call__(self, tensors: list[Tensor], addresses: list[int], scratch: Tensor | None) -> Tensor:
-        """Run on the result and the call's tensors, in slot order. Both lists grow by the slots below zero."""
+        """Run on the result and the call's tensors, in slot order. Both lists grow by the scratch."""
         global launch_count
         # Triton launches on the current device, whatever the tensors' is.
         if self._current_device and self._current_device() != self.device.index:
             with self.backend.guard(self.device):
                 return self(tensors, addresses, scratch)
-        addresses += (0, 0 if scratch is None else scratch.data_ptr())
-        scratch = tensors[0] if scratch is None else scratch
-        tensors += (scratch, scratch)
-        job = self.job
+        job, last = self.job, len(tensors) - 1
+        if scratch is not None and self._table:
+            self._upload(scratch, addresses[1:])
+        addresses.append(0 if scratch is None else scratch.data_ptr())
+        tensors.append(tensors[0] if scratch is None else scratch)
         for kernel, launch in zip(self.kernels or (), job.launches):  # noqa: B905, since the keyword takes 0.2 µs
             if job.measure and launch is job.launches[-1]:
-                tensors[RESULT] = self._made_to_measure(scratch)
+                tensors[RESULT] = self._made_to_measure(tensors[SCRATCH])
                 addresses[RESULT] = tensors[RESULT].data_ptr()
                 if not tensors[RESULT].numel():
                     break
-            if launch.inputs:
-                tensors[TABLE] = self._upload([addresses[slot] + at for slot, at in launch.inputs], launch.table)
-                addresses[TABLE] = tensors[TABLE].data_ptr()
+            # A concat's kernel has pointers to spare, which it never follows.
+            places = [(slot if slot <= last else last, offset) for slot, offset in launch.pointers]
             if kernel.by_address:
-                pointers = [addresses[slot] + offset for slot, offset in launch.pointers]
+                pointers = [addresses[slot] + offset for slot, offset in places]
             else:
-                typed = zip(launch.pointers, launch.kernel.types, strict=True)
+                typed = zip(places, launch.kernel.types, strict=True)
                 pointers = [loader.pointer(tensors[slot], offset, dtype) for (slot, offset), dtype in typed]
             launch_count += 1
             kernel.launch(launch.programs, *pointers, *launch.scalars)
@@ -87,13 +88,10 @@ class Launcher:
         size = int(scratch[place : place + 8].view(torch.int64)) * row_bytes
         return self.new_result((size // (job.strides[0] * job.dtype.itemsize), *job.shape[1:]))
 
-    def _upload(self, addresses: list[int], rest: Sequence[int]) -> Tensor:
-        table = torch.frombuffer(
-            bytearray(struct.pack(f"{len(addresses) + len(rest)}q", *addresses, *rest)), dtype=torch.int64
-        )
-        if self.backend.is_interpreted:
-            return table
-        return (table if table.nbytes <= INLINE_COPY_BYTES else table.pin_memory()).to(self.device, non_blocking=True)
+    def _upload(self, scratch: Tensor, addresses: list[int]) -> None:
+        table = torch.frombuffer(array("q", [*addresses, 0, *self._table]), dtype=torch.uint8)
+        is_inline = self.backend.is_interpreted or len(table) <= INLINE_COPY_BYTES
+        scratch[: len(table)].copy_(table if is_inline else table.pin_memory(), non_blocking=True)
 
 
 @cache

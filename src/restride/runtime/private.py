@@ -151,6 +151,25 @@ def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
         return True  # which only costs a detour
 
 
+def may_be_transforming() -> bool:
+    """Whether `torch.func` or forward mode is at work. If not, no tensor needs to be asked."""
+    try:
+        return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    except AttributeError:
+        return True
+
+
+def tensor_offset() -> int | None:
+    """Where in a tensor's Python object the C++ one lies. Without that, the fast path only hands calls back."""
+    with contextlib.ExitStack() as stack:  # a mode would make a tensor of its own kind
+        for name in ("_DisableTorchDispatch", "DisableTorchFunction"):
+            stack.enter_context(getattr(_C, name, contextlib.nullcontext)())
+        tensor = torch.empty(0, device="cpu")
+    places = range(0, Tensor.__basicsize__, 8)
+    own = getattr(tensor, "_cdata", -1)
+    return next((at for at in places if ctypes.c_void_p.from_address(id(tensor) + at).value == own), None)
+
+
 def register(overload: str, key: str, kernel: Callable[..., Tensor]) -> Callable[[], None]:
     """Put `kernel` on top at an ATen operator's key until the function that is returned is called."""
     library = lasting(torch.library.Library("aten", "IMPL"))
@@ -285,15 +304,21 @@ class Handle(NamedTuple):
     owner: object = None  # `function` is valid while this lives
 
 
-def handle(compiled: Any) -> Handle | None:
-    """None if only Triton can launch it: in clusters, or with memory or arguments of its own, as for a sanitizer."""
+def launch_shape(metadata: Any) -> tuple[int, int] | None:
+    """Threads and shared bytes. None if only Triton can launch it: in clusters, or with arguments of its own."""
     try:
-        known = compiled.metadata
-        if known.num_ctas != 1 or known.global_scratch_size or known.profile_scratch_size:
+        if metadata.num_ctas != 1 or metadata.global_scratch_size or metadata.profile_scratch_size:
             return None
-        if any(getattr(known, name, None) for name in OWN_LAUNCHES):
+        if any(getattr(metadata, name, None) for name in OWN_LAUNCHES):
             return None
-        return Handle(int(compiled.function), known.num_warps * known.target.warp_size, known.shared, compiled)
+        return metadata.num_warps * metadata.target.warp_size, metadata.shared
+    except AttributeError:
+        return None
+
+
+def handle(compiled: Any) -> Handle | None:
+    try:
+        return Handle(int(compiled.function), *shape, compiled) if (shape := launch_shape(compiled.metadata)) else None
     except AttributeError:
         return None
 

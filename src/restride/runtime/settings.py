@@ -1,6 +1,8 @@
 """What the user has asked of the drop-in."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ class Settings(NamedTuple):
 
 
 active: Settings | None = None  # what the dispatcher follows now
+_is_waiting = False
 
 _FORCED = [Settings(min_bytes=0, checks=checks, forced=True) for checks in (False, True)]
 
@@ -31,6 +34,22 @@ def forced() -> Settings:
 def can_override() -> bool:
     """The drop-in has to fetch PyTorch's kernels, which torch can from 2.9."""
     return hasattr(torch.library, "get_kernel")
+
+
+def waits() -> bool:
+    """Whether every call is to wait for its kernels, and for the fast path."""
+    return _is_waiting or detect.is_set("RESTRIDE_WAIT")
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """For a command that times or checks the kernels. Unlike the variable, it leaves other processes alone."""
+    global _is_waiting
+    before, _is_waiting = _is_waiting, True
+    try:
+        yield
+    finally:
+        _is_waiting = before
 
 
 def is_disabled() -> bool:

@@ -10,7 +10,7 @@ from restride.backends.profile import Backend
 from restride.codegen import Step
 from restride.errors import Unsupported
 from restride.ir import nodes
-from restride.schedules.concat import plan_concat
+from restride.schedules.concat import plan_concat, plan_stack
 from restride.schedules.copy.compact import plan_compact
 from restride.schedules.copy.run_length import plan_run_length_decode
 from restride.schedules.copy.window_sum import plan_window_sum
@@ -34,6 +34,8 @@ def make_plan(graph: Iterable[nodes.Node], backend: Backend, deterministic: bool
                 plan_move(plan, node)
             case nodes.Concat():
                 plan_concat(plan, node)
+            case nodes.Stack():
+                plan_stack(plan, node)
             case nodes.Compact():
                 plan_compact(plan, node)
             case nodes.WindowSum():

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from restride.backends import detect, tuning
-from restride.backends.profile import KIB, MIB, Backend, Tile
+from restride.backends.profile import KIB, Backend, Tile
 from restride.bench import inputs, measure
 from restride.bench.case import Case
 from restride.errors import Unsupported
-from restride.runtime import fast_path
 from restride.runtime.call import LAUNCHERS
 from restride.tuner import probes
 
@@ -23,8 +22,8 @@ LEAST_GAIN = 1.02  # of the probes together; two timings of one kernel differ by
 MOST_LOSS = 1.03  # of any one probe
 MAX_MOVES = 3  # each compiles every probe for up to six neighbours
 SIZES = {
-    "min_bytes": [MIB << doublings for doublings in range(9)],
-    "min_bytes_per_input": [64 * KIB << doublings for doublings in range(9)],
+    "min_bytes": [256 * KIB << doublings for doublings in range(11)],
+    "min_bytes_per_input": [4 * KIB << doublings for doublings in range(13)],
 }
 SHAPES, TURNS = 4, 5  # enough for a best time that repeats
 USES = 4  # of each shape, as by a few layers of a model whose every step has new ones
@@ -114,6 +113,5 @@ def _wall(call: Callable[..., Tensor], shapes: Sequence[tuple[Tensor, ...]], bac
     with measure.switched_on(min_bytes=min_bytes, backend=backend):
         for _ in range(1 + TURNS):
             LAUNCHERS.clear()
-            fast_path.forget()
             times.append(measure.wall_us(lambda: [call(*args).shape for args in [*shapes] * USES]))
     return min(times)

@@ -1,51 +1,81 @@
-"""`interleaved_concat`: too many sources for one launch's arguments, and so narrow that they share the target's lines.
+"""`interleaved_concat`: too many pieces for one launch's arguments, and so narrow that they share the result's lines.
 
-In a stack of 24 vectors along a new last axis, a tile is many rows by all 24 columns. Each column finds its own source
-in the table, so lines are written whole.
+Each column of a tile finds its own piece in the table, once for all of its rows, and lines are written whole. Short
+rows are folded side by side, so that one tile suits every width: rows of 24 words go ten to a tile's 256 columns.
 """
 
-from restride.backends.profile import Backend
-from restride.codegen import Array, Coordinates, InputTable, Step, Tiling, kernel
-from restride.ir.arithmetic import power_above
-from restride.ir.nodes import Concat
-from restride.ir.simplify import simplify
+import triton.language as tl
+
+from restride.codegen import Coordinates, Step, Tiling, kernel
+from restride.codegen.helpers import count_below, load_scattered, multiple_of
+from restride.ir.arithmetic import ceil_div, power_below
+from restride.ir.nodes import Concat, Node
+from restride.ir.views import VECTOR_BYTES
+from restride.schedules.concat.flat import SHORT_WORD, in_words, most_arguments, unit_of
+from restride.schedules.plan import Plan
 from restride.schedules.tiles import covering_width, threads
+from restride.symbolic.tracer import largest
 
 MIN_ROWS = 8  # which share each column's search of the table
+MIN_STACK_BYTES = 8 << 20  # a smaller stack does not repay a kernel for its own width
 
 
-def plan_interleaved_concat(node: Concat, backend: Backend) -> Step | None:
-    count, length = len(node.sources), node.shape[node.axis]
+def interleaved_step(plan: Plan, node: Concat) -> Step | None:
+    backend, rule, unit = plan.backend, plan.backend.tiles.interleaved_concat, unit_of(node, SHORT_WORD)
+    if node.inputs <= most_arguments(backend) // 2:
+        return None
+    width, elements = node.width // unit, threads(backend, rule) * rule.depth
+    is_stack = node.rows * node.width >= MIN_STACK_BYTES and width == node.inputs
     # Choosing among arguments costs the same for any element, so a stack of small ones affords half as many.
-    stacked = length == count and node.target.dtype.size * node.target.strides[node.axis] < 4
-    if count <= backend.max_pointer_inputs // (1 + stacked) or not shares_lines(node, length, count, backend):
+    if node.inputs <= most_arguments(backend) and not (is_stack and unit < SHORT_WORD):
         return None
-    if len({source.dtype for source in node.sources}) > 1 or sum(span.length for span in node.spans) < length:
+    if node.rows < MIN_ROWS or node.width >= node.inputs * backend.hardware.line_bytes:
         return None
-    node, rule = simplify(node), backend.tiles.interleaved_concat
-    if not node.axis:
-        return None
-    rows, columns = tuple(range(node.axis)), tuple(range(node.axis, node.rank))
-    across, elements = node.count(columns), threads(backend, rule) * rule.depth
-    # Sources of one column are read down the rows, a line at a time. Wider ones are read as they are written.
-    line, wide = backend.hardware.line_bytes // node.target.dtype.size, across > count
-    most = max(line, backend.warp_size)
-    width = min(power_above(across), elements // MIN_ROWS) if wide else covering_width(across, line, most)
-    tiling = Tiling(rows, columns, max(elements // width, 1), width, rule.warps, loader="scattered" if wide else "tile")
-    return Step(interleaved_concat, node, tiling, table="by_column")
-
-
-def shares_lines(node: Concat, length: int, sources: int, backend: Backend) -> bool:
-    """Whether so many sources, of this `length` together, each fill less than a line of the target at a stretch."""
-    return length * node.target.strides[node.axis] * node.target.dtype.size < sources * backend.hardware.line_bytes
+    # Pieces of one column are read down the rows, a line at a time. Wider ones are read as they are written.
+    line, vector = backend.hardware.line_bytes // unit, VECTOR_BYTES // unit
+    across = covering_width(width, line, max(line, backend.warp_size)) if is_stack else elements // MIN_ROWS
+    height, folds = max(elements // across, 1), 1 if is_stack else largest(across // width, 1)
+    blocks = ceil_div(width, across)
+    space = Node((ceil_div(node.rows, folds * height) * blocks * height, across))
+    reach = (node.rows + folds * height) * largest(node.width, node.max_pitch) // unit + across
+    return Step(interleaved_concat, space, Tiling((0,), (1,), height, across, rule.warps), reach=reach).given(
+        target=in_words(node.target, unit),
+        table=plan.table(node.inputs),
+        count=node.inputs,
+        first_step=power_below(node.inputs),
+        rows=node.rows,
+        width=width,
+        blocks=blocks,
+        UNIT=unit,
+        **({"MULTIPLE": 1 if width % vector else vector} if is_stack else {"folds": folds}),
+    )
 
 
 @kernel
-def interleaved_concat(tile: Coordinates, target: Array, source: Array, inputs: InputTable) -> None:
-    row, column = tile.rows(), tile.columns()
-    mask = tile.mask(row, column)
-    position = tile.coordinate(tile.axis, row, column)
-    number = inputs.search(inputs.start, position)
-    inputs.select(number)
-    values = source.at(position - inputs.start).load(row, column, mask)
-    target.store(row, column, values, mask, of=source.dtype)
+def interleaved_concat(
+    tile: Coordinates,
+    target: tl.tensor,
+    table: tl.tensor,
+    count: tl.tensor,
+    first_step: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    blocks: tl.tensor,
+    folds: tl.tensor | None,
+    UNIT: tl.constexpr,
+    MULTIPLE: tl.constexpr,
+) -> None:
+    """A row of the result takes so many `blocks` of a tile's width, or else a tile takes so many `folds` of rows."""
+    group = tile.rows(row_tile=tile.number // blocks).to(tile.offset_type)
+    place = tile.number % blocks * tile.width + tile.columns()
+    if folds is None:
+        span, row, column = multiple_of(width, MULTIPLE), group, place
+    else:
+        span, row, column = width * folds, group * folds + place // width, place % width
+    mask = (row < rows) & (place < span)
+    starts = table + (count + 1)
+    number = count_below(starts, count, first_step, column.to(tl.int64) * UNIT + 1) - 1
+    pitch = (tl.load(table + (2 * (count + 1) + number)) // UNIT).to(tile.offset_type)
+    top = tl.load(table + number).to(target.dtype) + (column - tl.load(starts + number) // UNIT)
+    values = tl.load(top + row * pitch, mask=mask) if folds is None else load_scattered(top + row * pitch, mask, None)
+    tl.store(target + (group * span + place), values, mask=mask)

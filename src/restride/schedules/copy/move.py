@@ -11,10 +11,8 @@ import triton.language as tl
 
 from restride.backends.profile import Backend
 from restride.codegen import Array, Coordinates, Ids, Step, Tiling, WindowAxis, kernel
-from restride.codegen.helpers import is_below, load_tile
-from restride.ir.arithmetic import power_dividing
-from restride.ir.nodes import Concat, Copy, Fill, Gather, Move, Node
-from restride.ir.views import VECTOR_BYTES
+from restride.codegen.helpers import is_below
+from restride.ir.nodes import Copy, Fill, Gather, Move, Node, Stack
 from restride.schedules.tiles import flat, is_streaming
 
 
@@ -29,21 +27,10 @@ def lie_apart(node: Node, backend: Backend) -> bool:
 
 
 def move_step(name: str, node: Move, tiling: Tiling, backend: Backend) -> Step:
-    step = Step({Fill: fill, Copy: copy, Gather: gather, Concat: concat}[type(node)], node, tiling, alias=name)
+    step = Step({Fill: fill, Copy: copy, Gather: gather, Stack: stack}[type(node)], node, tiling, alias=name)
     if isinstance(node, Gather):
         return step.given(STREAMING=is_streaming(prod(node.shape) * node.target.dtype.size, backend))
-    if isinstance(node, Concat) and tiling.vector_rows == "all":
-        return step.given(ALIGNMENT=concat_alignment(node))
     return step
-
-
-def concat_alignment(node: Concat) -> int:
-    """Bytes that divide the address of every contiguous run of every source, and its place in the target."""
-    alignment = VECTOR_BYTES
-    for source, span in zip(node.sources, node.spans, strict=True):
-        steps = [*(s for s in source.strides if s != 1), *(end * source.strides[node.axis] for end in span)]
-        alignment = power_dividing(min(alignment, source.alignment), *(step * source.dtype.size for step in steps))
-    return alignment
 
 
 @kernel
@@ -92,25 +79,14 @@ def gather(
 
 
 @kernel
-def concat(
-    tile: Coordinates,
-    target: Array,
-    sources: tuple[Array, ...],
-    starts: tuple[tl.tensor, ...],
-    SCATTERED: tl.constexpr,
-    ALIGNMENT: tl.constexpr,
-) -> None:
-    """Each element comes from the last source that starts at or before it, so cache lines are written whole."""
+def stack(tile: Coordinates, target: Array, sources: tuple[Array, ...], SCATTERED: tl.constexpr) -> None:
     row, column = tile.rows(SCATTERED), tile.columns()
     mask = tile.mask(row, column)
-    position = tile.coordinate(tile.axis, row, column)
-    pointers = sources[0].at(position).pointers(row, column)
+    position, chosen = tile.coordinate(tile.axis, row, column), sources[0] + 0
     for n in tl.static_range(1, len(sources)):
-        own = sources[n].at(position - starts[n]).pointers(row, column)
-        pointers = tl.where(position >= starts[n], own, pointers)
-    if ALIGNMENT:
-        pointers = tl.multiple_of(pointers, [ALIGNMENT, ALIGNMENT])  # which `where` forgets
-    target.store(row, column, load_tile(pointers, mask, None), mask, of=sources[0].dtype)
+        chosen = tl.where(position == n, sources[n], chosen)
+    values = sources[0].load_from(chosen + sources[0].offset(row, column), mask)
+    target.store(row, column, values, mask, of=sources[0].dtype)
 
 
 @triton.jit

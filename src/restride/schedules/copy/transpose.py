@@ -6,7 +6,7 @@ turns it in shared memory. The kernels are those of `move.py`.
 
 from collections.abc import Iterable
 from itertools import takewhile
-from math import isqrt, prod
+from math import isqrt
 
 from restride.backends.profile import Backend
 from restride.codegen import Tiling
@@ -15,7 +15,7 @@ from restride.ir.nodes import Gather, Node
 from restride.ir.views import VECTOR_BYTES
 from restride.schedules.tiles import covering_width, fills, threads
 
-MIN_INDEXED_COLUMNS = 8  # with an index or a concat, a shorter last axis reads well enough in the flat order
+MIN_INDEXED_COLUMNS = 8  # with an index or a stack, a shorter last axis reads well enough in the flat order
 MIN_PLANE = 1024  # elements; the flat order keeps a smaller plane within one program anyway
 LEAST_LINE_FILL = 70  # percent; idle lanes cost less here than short lines do
 BYTES_PER_THREAD = 64  # with fewer, half the warps do better
@@ -82,8 +82,7 @@ def _source_order(node: Node, backend: Backend) -> list[int]:
     """The source's axes, fastest first, if the target's last axis is not among the first."""
     if not (sources := [extent for name, extent in node.extents.items() if name.startswith("source")]):
         return []
-    source, shape = max(sources, key=lambda extent: prod(extent.shape))  # a concat's largest speaks for it
-    last = node.rank - 1
+    (source, shape), last = sources[0], node.rank - 1
     order = sorted((axis for axis in range(last, -1, -1) if source.strides[axis]), key=source.strides.__getitem__)
     if last not in order:
         return []

@@ -6,7 +6,7 @@ A thread takes several rows by several columns, and works out each of those once
 
 from restride.backends.profile import Backend
 from restride.codegen import Tiling
-from restride.ir.nodes import Concat, Fill, Node
+from restride.ir.nodes import Fill, Node, Stack
 from restride.ir.simplify import lanes
 from restride.ir.views import VECTOR_BYTES
 from restride.schedules.tiles import covering_width, fills, threads
@@ -15,7 +15,7 @@ from restride.schedules.tiles import covering_width, fills, threads
 def unaligned_tiling(node: Node, backend: Backend) -> Tiling | None:
     """The columns are as many axes as leave enough rows, since a long side wastes no lanes."""
     size = node.target.dtype.size
-    if isinstance(node, (Fill, Concat)) or lanes(node) > 1 or size > backend.thresholds.max_unaligned_bytes:
+    if isinstance(node, (Fill, Stack)) or lanes(node) > 1 or size > backend.thresholds.max_unaligned_bytes:
         return None
     rule, per_warp = backend.tiles.unaligned, backend.warp_size * backend.tiles.unaligned_columns
     indexed = [axis for axis in range(node.rank) if node.index_varies(axis) or axis == node.axis]

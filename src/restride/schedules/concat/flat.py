@@ -1,0 +1,88 @@
+"""`flat_concat`: a few pieces, each passed as a pointer, a start and a pitch.
+
+The result is counted flat, and each unit of it comes from the last piece that starts at or before its column, so cache
+lines are written whole. With the starts [0, 3, 4], column 3 is the second piece's column 0.
+"""
+
+from collections.abc import Iterator
+
+import triton.language as tl
+
+from restride.backends.profile import Backend
+from restride.codegen import Coordinates, Step, Tiling, kernel
+from restride.ir.dtypes import word
+from restride.ir.nodes import Concat, Node
+from restride.ir.simplify import WIDEST_WORD
+from restride.ir.views import VECTOR_BYTES, View
+from restride.schedules.copy.persistent import persistent_tiling
+from restride.schedules.tiles import threads
+from restride.symbolic.tracer import largest, smallest
+
+MAX_ARGUMENTS = 8  # as many as a summary lists
+SHORT_WORD = 4  # bytes; narrower units leave too few instructions for each
+
+
+def most_arguments(backend: Backend) -> int:
+    return min(backend.max_pointer_inputs, MAX_ARGUMENTS)
+
+
+def unit_of(node: Concat, *wider: int) -> int:
+    """The bytes that move together: the first of these that all pieces are multiples of, or else an element."""
+    least = min(node.shape[-1] * node.target.dtype.size, WIDEST_WORD)
+    return next((size for size in wider if size > least and node.alignment >= size), least)
+
+
+def in_words(view: View, unit: int) -> View:
+    return View(view.slot, word(min(unit, WIDEST_WORD)), (), unit, view.offset)
+
+
+def flat_steps(node: Concat, backend: Backend) -> Iterator[Step]:
+    """One, unless there are more pieces than arguments."""
+    unit, most = unit_of(node, VECTOR_BYTES, SHORT_WORD), most_arguments(backend)
+    target, width = in_words(node.target, unit), node.width // unit
+    lanes, rule = unit // target.dtype.size, backend.vectors if unit == VECTOR_BYTES else backend.scalars
+    tiling = Tiling((0, 1), (2,), threads(backend, rule) * rule.depth, lanes, rule.warps, peeled=lanes == 1)
+    reach = node.rows * largest(node.width, node.max_pitch) // target.dtype.size
+    starts, pitches = ([value // unit for value in (*own, *[0] * most)] for own in (node.starts, node.pitches))
+    is_whole = node.inputs <= most
+    for first in (0,) if is_whole else range(0, node.inputs, most):
+        end = width if first + most >= node.inputs else starts[first + most]
+        if end == starts[first]:
+            continue
+        space = Node((node.rows, end - starts[first], lanes))
+        step = Step(flat_concat, space, tiling, reach=reach).given(
+            target=target,
+            pieces=tuple(target._replace(slot=1 + first + n, offset=0) for n in range(most)),
+            starts=tuple(start - starts[first] for start in starts[first : first + most]),
+            pitches=tuple(pitches[first : first + most]),
+            count=smallest(node.inputs - first, most),
+            ALIGNMENT=unit,
+            **({} if is_whole else {"first": starts[first], "width": width}),
+        )
+        yield persistent_tiling(step, backend, wide=True) or step
+
+
+@kernel
+def flat_concat(
+    tile: Coordinates,
+    target: tl.tensor,
+    pieces: tuple[tl.tensor, ...],
+    starts: tuple[tl.tensor, ...],
+    pitches: tuple[tl.tensor, ...],
+    count: tl.tensor,
+    first: tl.tensor | None,
+    width: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+) -> None:
+    """With `first`, these pieces are only some, from that column of the result's `width`."""
+    unit, lane = tile.rows(), tile.columns()
+    inside = tile.has_row(unit)
+    row, column = tile.coordinate(0, unit).to(tile.offset_type), tile.coordinate(1, unit)
+    pointers = pieces[0] + (row * pitches[0] + column) * tile.width
+    for n in tl.static_range(1, len(pieces)):
+        if n < count:
+            own = pieces[n] - starts[n].to(tile.offset_type) * tile.width + (row * pitches[n] + column) * tile.width
+            pointers = tl.where(column >= starts[n], own, pointers)
+    values = tl.load(tl.multiple_of(pointers, [ALIGNMENT, ALIGNMENT]) + lane, mask=inside)
+    place = unit.to(tile.offset_type) if first is None else row * width + first + column
+    tl.store(target + (place * tile.width + lane), values, mask=inside)
