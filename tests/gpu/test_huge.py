@@ -136,7 +136,7 @@ select, add, scatter_add = torch.index_select, torch.index_add, torch.scatter_ad
 HUGE = {
     "flat": Huge("flat_move", torch.flip, lambda m: (m.rows(512, dtype=I64), [0])),
     "flat_gather": Huge("flat_move", select, lambda m: m.gather(47, F32)),
-    "flat_concat": Huge("flat_move", torch.cat, lambda m: ([x := m.rows(61, dtype=U8), x[:, :13], x[:, 5:8]], 1)),
+    "flat_concat": Huge("flat_concat", torch.cat, lambda m: ([x := m.rows(61, dtype=U8), x[:, :13], x[:, 5:8]], 1)),
     "rows": Huge("row_gather", select, lambda m: m.gather(128, I64)),
     "blocked": Huge(
         "blocked_gather", select, lambda m: (m.rows(20_000, 256, dtype=I64)[::3], 1, m.ids(20_000, 60_000))
@@ -156,6 +156,7 @@ HUGE = {
     "unaligned": Huge("unaligned_move", F.pad, lambda m: (m.rows(111, 111), (1, 2, 2, 1), "reflect"), in_parts),
     "shared_memory": Huge("shared_memory_gather", torch.gather, lambda m: m.by_element(4096, U8)[:3], in_parts),
     "batched": Huge("batched_concat", torch.cat, lambda m: ([x := m.rows(512, dtype=I64), *x[:390].split(10)],)),
+    "strided": Huge("strided_concat", torch.cat, lambda m: ([x.T for x in m.rows(64, dtype=U8).split(16_384)], 1)),
     "interleaved": Huge("interleaved_concat", torch.cat, lambda m: (list(m.rows(24, dtype=U8).split(1, 1))[::-1], 1)),
     "packed": Huge("mask_count+mask_scan+compact", torch.masked_select, lambda m: m.masked(4096), in_parts),
     "unpacked": Huge(

@@ -3,15 +3,17 @@
 import ast
 import hashlib
 import os
+import shutil
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from harness import LAYOUTS, check_move, ids, python, rand
+from harness import LAYOUTS, check_move, forget_plans, ids, python, rand
 
 import restride
-from restride.runtime import building, call, code_cache, signature
+from restride.runtime import building, code_cache, files, signature
 from restride.runtime.bounded import BoundedCache
 
 SCRIPT = """
@@ -22,8 +24,8 @@ harness.assert_same(restride.repeat(source, 2, 2), source.repeat(2, 2))
 
 
 def test_a_signature_is_planned_once():
-    call.LAUNCHERS.clear()
-    with mock.patch.object(signature, "job_for", wraps=signature.job_for) as plan:
+    forget_plans()
+    with mock.patch.object(signature, "answer_for", wraps=signature.answer_for) as plan:
         for _ in range(3):
             check_move(torch.index_select, rand(7, 16), 0, ids(7, 5))
     assert plan.call_count == 1
@@ -66,7 +68,7 @@ def test_the_cache_is_private_named_by_content_and_repaired(tmp_path):
     folder = tmp_path / "new" / "cache"
     done = python("-c", SCRIPT, RESTRIDE_CACHE_DIR=folder)
     assert done.returncode == 0, done.stderr
-    [path] = folder.iterdir()
+    [path] = folder.glob("*.py")
     source = path.read_text()
     assert path.name == f"{ast.parse(source).body[-1].name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     assert folder.stat().st_mode & 0o777 == 0o700
@@ -87,10 +89,10 @@ def test_triton_is_lent_a_cache_if_it_cannot_write_its_own(tmp_path):
     (closed := tmp_path / "file").write_text("")
     script = """
 import argparse, os, compile_ahead
-from restride.runtime import loader
+from restride.runtime import compiling, loader
 import torch._dynamo  # which on torch 2.11 sets a variable of its own
 before, build = dict(os.environ), loader.warmed_up
-loader.warmed_up = lambda *args: loader.with_any_cache(lambda: build(*args))
+loader.warmed_up = lambda *args: compiling.with_any_cache(lambda: build(*args))
 compile_ahead.FULL_SIZE = compile_ahead.FUSED = {}
 compile_ahead.CATALOGUE = {"rows": compile_ahead.CATALOGUE["rows"]}
 options = argparse.Namespace(profile="nvidia", target="sm_90", variant="narrow", everything=True, quick=False, only=())
@@ -111,26 +113,38 @@ def test_without_a_home_nothing_lands_in_the_current_folder(tmp_path):
     assert list(tmp_path.iterdir()) == [spare] and list(spare.glob(f"restride-{os.geteuid()}/*.py"))
 
 
-@pytest.mark.parametrize("fault", ["open folder", "open file", "closed folder", "another's folder"])
-def test_the_fast_path_is_loaded_only_from_a_private_place(fault, tmp_path, monkeypatch, recwarn):
-    building.load()
-    built, folder, opened = building._built_in(code_cache.directory()), tmp_path / "cache", []
+@pytest.fixture
+def quick_compiler(tmp_path, monkeypatch):
+    """A real build takes seconds. Gives a function that builds and says what was opened, from the cache or not."""
+    (compiler := tmp_path / "compiler").write_text('#!/bin/sh\nfor last; do :; done\nprintf new > "$last"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "cache"))
+
+    def opened():
+        def read(path):
+            return Path(path).parent == code_cache.directory(), Path(path).read_bytes()[:3]
+
+        with mock.patch.object(building.ctypes, "PyDLL", read), mock.patch.object(building, "_loaded", None):
+            return building.load()
+
+    return opened
+
+
+@pytest.mark.parametrize("fault", [None, "damage", "open folder", "open file", "closed folder", "another's folder"])
+def test_the_fast_path_is_loaded_only_whole_and_from_a_private_place(fault, quick_compiler, recwarn):
+    assert quick_compiler() == (True, b"new")
+    [path], folder = code_cache.directory().glob("*.so"), code_cache.directory()
+    path.write_bytes(files.sealed(b"old")[: -1 if fault == "damage" else None])
     if fault == "closed folder":
+        shutil.rmtree(folder)
         folder.write_text("")
-    else:
-        code_cache.store(folder / built.name, built.read_bytes())
-    if fault.startswith("open"):
-        (folder if "folder" in fault else folder / built.name).chmod(0o777)
+    if fault in ("open folder", "open file"):
+        (folder if "folder" in fault else path).chmod(0o777)
     if fault == "another's folder":
         if os.geteuid():
             pytest.skip("only root can give a folder away")
         os.chown(folder, 12345, -1)
-    # Compiling takes seconds, and loading a second fast_path would put up none.
-    compile_ = mock.Mock(side_effect=lambda command, **_: command[-1].write_bytes(b"new"))
-    monkeypatch.setattr(building.subprocess, "run", compile_)
-    monkeypatch.setattr(building, "_open", lambda path: opened.append((path.parent == folder, path.read_bytes())))
-    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(folder))
-    building._built_and_opened()
-    assert opened == [(fault == "open file", b"new")]
+    assert quick_compiler() == (fault in (None, "damage", "open file"), b"new" if fault else b"old")
     warned = any("Other users can write" in str(one.message) for one in recwarn)
     assert warned == (fault in ("open folder", "another's folder"))

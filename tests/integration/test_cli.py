@@ -24,7 +24,7 @@ def test_the_demo_runs_from_a_wheel_with_no_gpu_and_claims_no_speed(tmp_path):
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert {"restride/py.typed", "restride/csrc/replay.h"} <= set(wheel.namelist())
+        assert {"restride/py.typed", "restride/csrc/job.h"} <= set(wheel.namelist())
     installed = {"cwd": tmp_path, "PYTHONPATH": tmp_path / "site", **NO_GPU}
     assert python("-c", "import restride; print(restride.__file__)", **installed).stdout.startswith(str(tmp_path))
     done = python("-m", "restride", "demo", **installed)

@@ -21,7 +21,8 @@ from restride.runtime import building, loader, private, retries
 @pytest.fixture(autouse=True)
 def nothing_compiled(monkeypatch):
     monkeypatch.setattr(loader, "LOADED", {})
-    monkeypatch.setattr(loader, "_failed", {})
+    monkeypatch.setattr(loader, "_loading", {})
+    monkeypatch.setattr(loader, "_binary", lambda *_: None)  # these tests are of Triton's own way
     monkeypatch.setattr(overrides, "_warned_of_compiling", True)
     forget_plans()
     yield
@@ -67,9 +68,9 @@ def test_a_failure_that_lasts_takes_ever_less_of_the_time_and_is_still_tried(mon
 def test_the_fast_paths_build_is_tried_again(monkeypatch):
     monkeypatch.setattr(building, "_loaded", None)
     monkeypatch.setattr(building, "_retries", retries.Retries())
-    with mock.patch.object(building, "_built_in", side_effect=OSError("killed")), pytest.warns(match="killed"):
+    with mock.patch.object(building, "_started", side_effect=OSError("killed")), pytest.warns(match="killed"):
         assert building.load() is None
-    assert building.load() is not None
+    assert building.load() is None and building.load(tries_again=True)
 
 
 class Kernel:

@@ -128,7 +128,7 @@ def test_by_default_many_small_inputs_go_to_pytorch():
     with profile(min_bytes=0, min_bytes_per_input=64), restride.use(), logged() as lines:
         torch.cat([rand(16)] * 3), torch.cat([rand(15)] * 3)
         torch.stack([rand(8)] * 3, 1), torch.stack([rand(7)] * 3, 1)  # narrow ones count double
-    assert lines == ["cat: flat_move", "cat: pytorch (below min_bytes)"] * 2
+    assert lines == ["cat: flat_concat", "cat: pytorch (below min_bytes)"] * 2
 
 
 def test_lazy_conjugates_and_negations_are_honoured():

@@ -36,7 +36,7 @@ def test_it_names_the_schedule_that_then_runs_and_writes_nothing():
 @pytest.mark.parametrize("function", [torch.vstack, torch.stack, restride.vstack, lambda rows: torch.hstack(rows) + 1])
 def test_it_follows_operators_to_the_one_they_arrive_as(function, mode):
     with mode():
-        assert restride.explain(function, [rand(3), rand(3)]).startswith("cat: flat_move")
+        assert restride.explain(function, [rand(3), rand(3)]).startswith("cat: flat_concat")
 
 
 def test_it_says_when_a_call_is_not_ours():

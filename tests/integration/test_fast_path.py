@@ -9,58 +9,36 @@ from unittest import mock
 import pytest
 import torch
 from catalogue import CATALOGUE
-from harness import DEVICE, LAYOUTS, assert_same, forget_plans, ids, profile, python, rand
+from harness import DEVICE, LAYOUTS, assert_same, ids, profile, python, rand
+from stand_in_driver import driving
 
 import restride
 from restride.backends import detect
-from restride.runtime import building, fast_path, launcher, loader, private
+from restride.backends.profile import triton_stream
+from restride.runtime import fast_path, launcher, loader
 from restride.runtime.call import Call
 from restride.runtime.request import Request
+
+DRIVER_OF = loader.driver_of
 
 
 @contextlib.contextmanager
 def asked():
     """The overloads of the calls that reach Python."""
-    overloads, decide = [], Request.decide
+    overloads, adapted = [], Request.adapted
 
-    def noted(request):
+    def noted(request, *args):
         overloads.append(request.overload)
-        return decide(request)
+        return adapted(request, *args)
 
-    with mock.patch.object(Request, "decide", noted):
+    with mock.patch.object(Request, "adapted", noted):
         yield overloads
 
 
 @pytest.fixture(autouse=True)
-def driver(monkeypatch):
-    """Without a GPU, two callbacks stand in for the vendor's, and run the interpreter on the addresses they get."""
-    forget_plans()
-    if DEVICE != "cpu":
-        yield
-        return
-    kernels, interpreted, pointer = [], loader._interpreted, ctypes.c_void_p
-
-    def loaded(bound, backend):
-        kernel = interpreted(bound, backend)
-        kernels.append((kernel.launch, bound))
-        return kernel._replace(handle=private.Handle(len(kernels), 32 * bound.kernel.warps, 0))
-
-    @ctypes.CFUNCTYPE(ctypes.c_int, pointer, *[ctypes.c_uint] * 7, pointer, ctypes.POINTER(pointer), pointer)
-    def launch(function, programs, *rest):
-        run, bound = kernels[function - 1]
-        values = [ctypes.c_int64.from_address(rest[-2][n]).value for n in range(len(bound.pointers + bound.scalars))]
-        firsts = (torch.frombuffer((ctypes.c_byte * 1).from_address(v), dtype=torch.uint8) for v in values)
-        pointers = [loader.pointer(next(firsts), 0, dtype) for dtype in bound.kernel.types]
-        run(programs, *pointers, *values[len(pointers) :])
-        return 0
-
-    stream = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, pointer)(lambda device, place: 0)
-    building.load().set_driver(launch, stream)
-    monkeypatch.setattr(loader, "_interpreted", loaded)
-    monkeypatch.setattr(loader, "LOADED", {})
-    monkeypatch.setattr(fast_path, "_has_driver", lambda backend: True)
-    yield
-    forget_plans()
+def driver():
+    with driving() as stand_in:
+        yield stand_in
 
 
 def test_a_declined_call_reaches_python_once_and_is_still_counted():
@@ -111,14 +89,8 @@ def test_a_verdict_holds_only_for_the_same_call_and_settings():
     }
 
 
-# Those that the fast path cannot make by itself: they adapt their tensors, upload a table, or wait for a count.
-def is_replayed(entry):
-    special = entry.schedule.endswith(("_concat", "compact", "expand", "run_length_decode"))
-    return not special and entry.operator != "copy_"
-
-
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if is_replayed(entry)])
+@pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if entry.operator != "copy_"])
 def test_the_second_call_is_launched_by_the_fast_path_and_gives_the_same(name):
     entry = CATALOGUE[name]
     first, second, third = (torch.manual_seed(seed) and entry.arguments() for seed in (0, 1, 1))
@@ -130,8 +102,8 @@ def test_the_second_call_is_launched_by_the_fast_path_and_gives_the_same(name):
             by_python, in_all = launcher.launch_count, fast_path.launch_count()
             with asked() as overloads:
                 got = entry.function(*second)
-    adapted = entry.operator in ("put", "pad_backward", "roll") or "circular" in second[-1:]
-    assert (not overloads and launcher.launch_count == by_python) or adapted
+    assert launcher.launch_count == by_python
+    assert not overloads or entry.operator in ("repeat_interleave", "put") or "circular" in second[-1:]  # they adapt
     assert fast_path.launch_count() - in_all >= len(entry.schedule.split("+"))
     assert calls[entry.operator].schedules == {entry.schedule: 2}
     assert (got is second[0]) == entry.in_place
@@ -220,9 +192,10 @@ def test_a_new_thread_gets_the_same():
 
 
 def test_a_driver_that_is_not_there_leaves_the_launches_to_python(monkeypatch):
-    monkeypatch.undo()
     source = rand(3, 3)
-    with profile(driver=(("libnothing.so", "launch"),) * 2), restride.use(min_bytes=0), asked() as overloads:
+    missing = type("Missing", (), {"functions": property(lambda _: ctypes.CDLL("libnothing.so"))})()
+    monkeypatch.setattr(loader, "driver_of", DRIVER_OF)
+    with profile(driver=missing, stream=triton_stream), restride.use(min_bytes=0), asked() as overloads:
         source.repeat(2, 2), source.repeat(2, 2)
     assert overloads.count("repeat") == 2
 
@@ -244,25 +217,14 @@ def test_without_a_compiler_it_warns_once_and_decides_the_same(tmp_path):
     assert done.stderr.count("could not build its fast path with 'no-such-compiler'") == 1
 
 
-def test_a_damaged_fast_path_is_never_loaded_and_a_whole_one_is_not_rebuilt(tmp_path, monkeypatch):
-    built = building._built_in(building.code_cache.directory())
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    (tmp_path / built.name).write_bytes(built.read_bytes())
-    assert building._built_in(tmp_path) == tmp_path / built.name
-    (tmp_path / built.name).write_bytes(built.read_bytes()[:-1])
-    with pytest.raises(FileNotFoundError, match="no-such-compiler"):
-        building._built_in(tmp_path)
-
-
 def test_what_python_says_of_an_inner_call_is_not_kept_for_the_outer_one(monkeypatch):
-    source, index, run = rand(4, 4, dtype=torch.complex64), ids(4, 4), Call.run
+    source, run = rand(4, 4), Call.run
 
     def with_an_inner_call(call):
-        if call.operator.name == "roll":  # which is adapted, and so says nothing itself
-            source.index_fill(0, index, 1j)  # and the fast path cannot describe a complex number
-        return run(call)
+        return restride.flip(call.tensors[0], [1]) if call.operator.name == "roll" else run(call)
 
     monkeypatch.setattr(Call, "run", with_an_inner_call)
+    monkeypatch.setattr(Call, "is_only_launches", property(lambda call: call.operator.name != "roll"))
     with restride.use(min_bytes=0), asked() as overloads:
-        source.roll(1), source.roll(1)
+        source.roll([1], []), source.roll([1], [])
     assert overloads.count("roll") == 2

@@ -93,7 +93,7 @@ NAMED = {
 def test_a_callers_text_never_reaches_a_kernel(name):
     with profile(), served(), mock.patch.object(loader, "loaded", wraps=loader.loaded) as compiled:
         NAMED[name](rand(6, 5), ids(2, 6, 5))
-    sources = [one.args[0].kernel.source for one in compiled.call_args_list]
+    sources = [launch.kernel.source for one in compiled.call_args_list for launch in one.args[0]]
     assert sources and not any("injected" in source for source in sources)
 
 

@@ -44,7 +44,7 @@ def launches(entry, arguments, setting):
         return tensors[0]
 
     with (
-        mock.patch.object(loader, "loaded", lambda *_: None),
+        mock.patch.object(loader, "loaded", lambda *_: []),
         mock.patch.object(Launcher, "__call__", note),
         mock.patch("restride.runtime.fast_path.served"),
         setting(),

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from catalogue import CATALOGUE, IN_SCRATCH, SORTED
-from harness import DEVICE, assert_same, assert_sum, bits, exact, ids, logged, profile, rand, served
+from harness import DEVICE, assert_same, assert_sum, bits, check_move, exact, ids, logged, profile, rand, served
 
 import restride
 from restride.runtime.launcher import Launcher
@@ -40,6 +40,9 @@ def test_with_no_scratch_a_call_is_right_or_writes_nothing(name):
         with restride.use(min_bytes=0), room_for(0), logged() as lines:
             assert torch.equal(entry.function(*arguments), want)
         assert lines[0] == f"{entry.operator}: pytorch (no memory for scratch)"
+    elif entry.operator == "cat":  # which takes more launches in place of a table
+        with profile(**entry.limits), room_for(0):
+            check_move(entry.function, *arguments)
     elif entry.operator in ("index_put", "embedding_dense_backward"):  # whose bits must repeat
         with profile(**entry.limits), restride.use(min_bytes=0), room_for(0), pytest.raises(torch.OutOfMemoryError):
             entry.function(*arguments)

@@ -84,14 +84,14 @@ def test_the_entries_stay_and_stand_aside():
 
 
 def test_a_verdict_that_was_reached_across_a_switch_is_not_kept():
-    source, decide = rand(4, 4), Request.decide
+    source, adapted = rand(4, 4), Request.adapted
 
     def switching(request):
         restride.enable(min_bytes=2**40)
-        return decide(request._replace(settings=settings.active))
+        return adapted(request._replace(settings=settings.active))
 
     restride.enable(min_bytes=0)
-    with mock.patch.object(Request, "decide", switching):
+    with mock.patch.object(Request, "adapted", switching):
         source.flip(0)
     restride.enable(min_bytes=0)
     with asked() as overloads:

@@ -30,26 +30,34 @@ def test_each_input_in_another_layout():
 
 
 @pytest.mark.own_profile
-@pytest.mark.parametrize(
-    ("count", "most_steps"),
-    [(1, 1), (8, 1), (9, 2), (32, 4), (33, 1), (300, 1), pytest.param(10_000, 1, marks=pytest.mark.slow)],
-)
-def test_few_launches_for_any_number_of_inputs(count, most_steps):
+@pytest.mark.parametrize("count", [1, 8, 9, 300, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_one_launch_for_any_number_of_inputs(count):
     rows = list(rand(count, 5))
-    assert 1 <= restride.explain(torch.vstack, rows).count("\nstep ") <= most_steps
+    assert restride.explain(torch.vstack, rows).count("\nstep ") == 1
     check_move(torch.vstack, rows)
 
 
 @pytest.mark.parametrize(
-    ("width", "count", "schedule"), [(31, 12, "interleaved_concat"), (32, 32, "flat_move"), (32, 33, "batched_concat")]
+    ("width", "count", "schedule"), [(31, 9, "interleaved_concat"), (31, 8, "flat_concat"), (32, 9, "batched_concat")]
 )
-def test_inputs_that_fill_whole_lines_take_a_table_only_past_four_launches(width, count, schedule):
-    check_move(torch.cat, [rand(5, width) for _ in range(count)], 1, schedule=schedule)
+def test_inputs_take_a_table_only_past_a_launchs_arguments(width, count, schedule):
+    check_move(torch.cat, [rand(9, width) for _ in range(count)], 1, schedule=schedule)
 
 
-def test_a_device_without_pointer_tables_takes_inputs_in_groups():
+@pytest.mark.parametrize("layout", ["contiguous", "sliced", "transposed"])
+def test_a_device_without_pointer_tables_takes_inputs_in_groups(layout):
     with profile(pointer_tables=False):
-        check_move(torch.vstack, [rand(n % 3, 4) for n in range(70)], schedule="flat_move")
+        check_move(torch.cat, [LAYOUTS[layout](rand(3, n // 10 % 3 * 4)) for n in range(70)], 1)
+
+
+@pytest.mark.parametrize("rows", [7, 8, 100])
+@pytest.mark.parametrize("most", [2, 30])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.complex128])
+def test_many_narrow_slices(dtype, most, rows):
+    """Their rows fold into a tile's width, or take several tiles."""
+    wide, chance = rand(rows, 40, dtype=dtype), random.Random(0)
+    inputs = [wide[:, (first := chance.randrange(9)) : first + chance.randrange(most + 1)] for _ in range(33)]
+    check_move(torch.cat, inputs, 1)
 
 
 @pytest.mark.parametrize("vstack", [torch.vstack, restride.vstack])
@@ -76,11 +84,10 @@ def test_every_pair_of_dtypes(first):
         check_move(torch.cat, [rand(3, 5, dtype=first), rand(2, 5, dtype=second)])
 
 
-def test_many_inputs_of_mixed_dtypes_take_a_launch_per_dtype():
-    dtypes = itertools.cycle([torch.float16, torch.bool, torch.bfloat16])
-    inputs = [rand(2, 8, dtype=next(dtypes)) for _ in range(30)]
+def test_neighbours_of_one_layout_share_a_launch_among_mixed_dtypes():
+    inputs = [rand(2, 8, dtype=dtype) for dtype in (torch.float16, torch.bool, torch.bfloat16) for _ in range(8)]
     assert is_forced() or restride.explain(torch.vstack, inputs).count("\nstep ") == 3
-    check_move(torch.vstack, inputs, schedule="batched_concat")
+    check_move(torch.vstack, inputs, schedule="flat_move")
 
 
 @pytest.mark.parametrize("count", [3, 40])
@@ -135,13 +142,13 @@ def test_a_graph_of_many_inputs_replays():
 @pytest.mark.own_profile
 @pytest.mark.parametrize("count", [2, 4, 5, 8, 9, 70])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.complex128])
-def test_interleaving_takes_one_launch_that_writes_whole_lines(dtype, count):
+def test_interleaving_any_layouts_takes_one_launch(dtype, count):
     arrange = itertools.cycle(LAYOUTS.values())
     planes = [next(arrange)(rand(5, 7, dtype=dtype)) for _ in range(count)]
     columns = [rand(9, dtype=dtype) if n % 2 else next(arrange)(rand(9, 3, dtype=dtype)) for n in range(count)]
     for function, inputs in ((torch.dstack, planes), (torch.column_stack, columns)):
         text = restride.explain(function, inputs)
-        assert text.count("\nstep ") == 1 and not text.startswith("cat: batched_concat")
+        assert text.count("\nstep ") == 1
         check_move(function, inputs)
 
 

@@ -8,8 +8,8 @@ import test_drawn_moves
 import test_drawn_updates
 import test_gather_reduce
 import torch
-from catalogue import CATALOGUE, FUSED
-from drawing import SEEDS, drawn_cases
+from catalogue import CATALOGUE, FUSED, QUEUED
+from drawing import SEEDS, Draw, drawn_cases
 from harness import DEVICE, forget_plans, is_forced, logged, profile
 from hypothesis import assume
 
@@ -71,6 +71,7 @@ def writing_a_byte_too_many(patch, run=Launcher.__call__):
 
 
 def ignoring_deterministic_mode(patch, make_plan=schedules.make_plan):
+    patch.setattr(Draw, "limits", [QUEUED])  # the interpreter keeps the order of other stores
     patch.setattr(schedules, "make_plan", lambda nodes, backend, *_: make_plan(nodes, backend, False))
 
 

@@ -9,8 +9,8 @@ from harness import DEVICE, assert_same, check_move, ids, logged, outcome, rand,
 import restride
 from restride import schedules
 from restride.integrations.twins import twin
+from restride.ops import concat
 from restride.ops.operand import MAX_RANK
-from restride.runtime import signature
 
 
 def of_rank(rank, make=rand):
@@ -55,9 +55,9 @@ def test_many_axes_that_do_not_merge():
     check_move(torch.Tensor.contiguous, rand(2**rank, dtype=torch.uint8).view([2] * rank).permute(*range(rank)[::-1]))
 
 
-def test_inputs(monkeypatch):
+def test_inputs_that_are_copied_one_by_one(monkeypatch):
     if DEVICE == "cpu":  # where each takes milliseconds
-        monkeypatch.setattr(signature, "MAX_INPUTS", 40)
-    pieces = list(rand(signature.MAX_INPUTS + 1, 1, 40).unbind())
-    check_move(torch.cat, pieces[1:], schedule="batched_concat")
-    assert_refused("cat", (pieces,), f"inputs, and the limit is {signature.MAX_INPUTS:,}")
+        monkeypatch.setattr(concat, "MAX_COPIES", 40)
+    inputs = [*rand(concat.MAX_COPIES, 1, 40).unbind(), rand(1, 40).half()]
+    check_move(torch.cat, inputs[1:], schedule="flat_move")
+    assert_refused("cat", (inputs,), f"one by one, and the limit is {concat.MAX_COPIES:,}")

@@ -103,12 +103,20 @@ SMALL_GROUPS = {
     "mask_scan": Tile(warps=1, depth=1),
 }
 
+NO_TABLES = {"pointer_tables": False}
+
 CATALOGUE = {
     "flat_vectors": Entry("flat_move", "repeat", lambda r, i: (r(5, 40), (13, 3))),
     "flat_scalars": Entry("flat_move", "index_select", lambda r, i: (r(9, 47), 0, i(9, 60))),
     "flat_gather_vectors": Entry("flat_move", "index_select", lambda r, i: (r(9, 20), 0, i(9, 160, dtype=I32))),
     "flat_apart": Entry("flat_move", "repeat", lambda r, i: (r(300, 9)[:, 0], (5,))),
-    "flat_concat": Entry("flat_move", "cat", lambda r, i: ([r(50, n) for n in (13, 64, 3)], 1)),
+    "flat_concat": Entry("flat_concat", "cat", lambda r, i: ([r(50, n) for n in (13, 64, 3)], 1)),
+    "flat_concat_vectors": Entry("flat_concat", "cat", lambda r, i: ([r(50, n) for n in (12, 64, 4)], 1)),
+    "flat_concat_groups": Entry(
+        "flat_concat", "cat", lambda r, i: ([r(9, n % 3 + 1) for n in range(11)], 1), NO_TABLES
+    ),
+    "stacking": Entry("flat_move", "cat", lambda r, i: ([r(9, 5).T[..., None] for _ in range(3)], 2), NO_TABLES),
+    "strided_concat": Entry("strided_concat", "cat", lambda r, i: ([r(7, n, 5).mT for n in (4, 1, 30)], 2)),
     "rows": Entry("row_gather", "index_select", lambda r, i: (r(3, 9, 256, dtype=BF16), 1, i(9, 21))),
     "blocked": Entry("blocked_gather", "index_select", lambda r, i: (r(2, 20, 104), 1, i(20, 70)), TINY_CACHE),
     "blocked_per_element": Entry("blocked_gather", "gather", lambda r, i: (r(20, 104), 0, i(20, 40, 104)), TINY_CACHE),
@@ -120,7 +128,7 @@ CATALOGUE = {
     ),
     "broadcast": Entry("broadcast_copy", "repeat", lambda r, i: (r(30, 64), (5, 1)), TINY_CACHE),
     "transposing": Entry("tiled_transpose", "repeat", lambda r, i: (r(72, 136, dtype=BF16).T, (2, 1))),
-    "transposing_concat": Entry("tiled_transpose", "cat", lambda r, i: ([r(72, n).T for n in (40, 24, 80)], 0)),
+    "transposing_concat": Entry("tiled_transpose", "cat", lambda r, i: ([r(72, 40).T for _ in range(3)], 0), NO_TABLES),
     "shared_memory_last_axis": Entry(
         "shared_memory_gather", "gather", lambda r, i: (r(3, 20, 100), 2, i(100, 3, 19, 300))
     ),
@@ -138,7 +146,7 @@ CATALOGUE = {
         "interleaved_concat", "cat", lambda r, i: ([r(70, n % 3 + 1, dtype=BF16) for n in range(50)], 1)
     ),
     "interleaved_stack": Entry(
-        "interleaved_concat", "cat", lambda r, i: ([r(300, 1, dtype=BF16) for _ in range(6)], 1)
+        "interleaved_concat", "cat", lambda r, i: ([r(300, 1, dtype=BF16) for _ in range(6)], 1), {"min_stack_bytes": 0}
     ),
     "two_indices": Entry("row_gather", "index", lambda r, i: (r(5, 6, 128), [i(5, 7, 1), i(6, 4)])),
     "shared_memory_pairs": Entry(

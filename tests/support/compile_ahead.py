@@ -21,7 +21,7 @@ from triton.compiler import ASTSource
 
 from restride.backends import nvidia, shipped
 from restride.codegen import step
-from restride.runtime import fast_path, loader
+from restride.runtime import loader
 
 TARGETS = {
     **{name: GPUTarget("cuda", 10 * card.major + card.minor, 32) for name, card in CARDS.items()},
@@ -91,7 +91,7 @@ def main(options):
                 own["instructions"] = sorted({*own["instructions"], *INSTRUCTIONS.findall(text)})
                 if target.backend == "cuda":
                     taken = re.search(r"\.entry [^(]*\(([^)]*)\)", text)[1].count(".param ")
-                    assert taken <= len(kernel.src.fn.arg_names) + len(fast_path.SPARE_ARGUMENTS)
+                    assert taken <= len(kernel.src.fn.arg_names) + len(loader.SPARE_ARGUMENTS)
                 own["shared_bytes"] = max(own["shared_bytes"], kernel.metadata.shared)
     print(json.dumps({"triton": triton.__version__, "entries": found}))
 

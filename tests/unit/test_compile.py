@@ -15,7 +15,8 @@ SCHEDULES = {step for entry in (CATALOGUE | FUSED).values() for step in entry.sc
 VECTORISED = ["flat_vectors", "flat_gather_vectors", "rows", "blocked", "broadcast", "transposing", "batched_vectors"]
 VECTORISED += ["transposing_concat", "shared_memory_shared_index", "segments_dense", "segments_in_chunks"]
 VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padded_vectors", "packed_rows"]
-VECTORISED += ["unpacked_rows", "writes_rows", "fused_rows"]
+VECTORISED += ["unpacked_rows", "writes_rows", "fused_rows", "flat_concat_vectors"]
+WITH_TABLES = {"batched_concat", "interleaved_concat", "strided_concat"}  # which find their divisors on the device
 CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
 OLD_TRITON = ROOT / ".venv/triton-3.0/bin/python"
 with_old_triton = pytest.mark.skipif(not OLD_TRITON.exists(), reason="`make triton-3.0` sets it up")
@@ -53,7 +54,8 @@ def test_sm_90_gets_asserts_and_wide_accesses(offsets, compiled):
     entries, built, _ = compiled("nvidia", "sm_90", "--variant", offsets, "--whole", *vectorised)
     assert offsets == "wide" or built == SCHEDULES
     assert_checks_only_what_it_must(entries, "__assertfail")
-    assert offsets == "wide" or not any(uses(entry, "div") for entry in entries.values())
+    dividing = {step for entry in entries.values() if uses(entry, "div") for step in entry["built"]}
+    assert offsets == "wide" or dividing <= WITH_TABLES
     for name in vectorised:
         assert all(uses(entries[name], rf"{access}\..*(v4\.b32|v2\.b64)") for access in ("ld", "st")), name
     assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("shared_memory"))
@@ -119,4 +121,4 @@ def test_the_catalogue_reaches_every_schedule():
         re.findall(r"@kernel\ndef (\w+)", source),
         re.findall(r'(?:move_step\(\s*|alias=)"(\w+)"', source),
     )
-    assert {*kernels, *aliases} - {"fill", "copy", "gather", "concat"} == SCHEDULES
+    assert {*kernels, *aliases} - {"fill", "copy", "gather", "stack"} == SCHEDULES

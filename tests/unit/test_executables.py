@@ -81,13 +81,13 @@ def test_only_a_kernels_source_is_ever_executed():
     paths = Path(restride.__file__).parent.rglob("*.py")
     nodes = ((path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text())))
     users = {name for name, node in nodes if isinstance(node, ast.Name) and node.id in ("exec", "eval")}
-    assert users == {"code_cache.py", "run.py"}  # the second runs the user's program
+    assert users == {"compiling.py", "run.py"}  # the second runs the user's program
 
 
 @pytest.fixture
 def planned(monkeypatch):
     """Plans what a function does with meta tensors, as for a GPU, both by the cache and afresh. Gives the kernels."""
-    variants, job_for = {}, signature.job_for
+    variants, answer_for = {}, signature.answer_for
     monkeypatch.setattr(inputs, "device", lambda: "meta")
     forget_plans()
 
@@ -95,14 +95,14 @@ def planned(monkeypatch):
         backend, found = variants.setdefault(repr(limits), shipped("nvidia").updated(**limits)), set()
 
         def both_ways(operator, arguments, key):
-            job, given = job_for(operator, arguments, key), signature.operands(arguments, key)
-            assert job == pipeline.compile(operator, *given, key.config, False).bind(pipeline.sizes_of(*given))
-            found.update(launch.kernel for launch in job.launches)
-            return job
+            bound, given = answer_for(operator, arguments, key), signature.operands(operator, arguments, key)
+            assert bound.job == pipeline.compile(operator, *given, key.config, False).bind(pipeline.sizes_of(*given))
+            found.update(launch.kernel for launch in bound.job.launches)
+            return bound
 
         with (
             mock.patch.object(detect, "for_planning", lambda: backend),
-            mock.patch.object(signature, "job_for", both_ways),
+            mock.patch.object(signature, "answer_for", both_ways),
             mock.patch.object(explain, "_described", lambda *_: ()),
             mock.patch.object(restride.runtime.settings, "active", restride.runtime.settings.Settings(min_bytes=0)),
         ):
@@ -157,7 +157,7 @@ def test_a_scalar_that_always_changes_is_not_traced_each_time(planned):
     base, index = torch.empty(9, 8, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")
     with mock.patch.object(pipeline, "Trace", wraps=Trace) as traces:
         for value in range(20):
-            planned(torch.index_fill, (base, 0, index, value))
+            planned(torch.index_fill, (base, 0, index, value / 7))
     assert sum(one.args[1] for one in traces.call_args_list) == 1
 
 

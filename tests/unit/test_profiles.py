@@ -75,7 +75,7 @@ def test_kunlunxin_stacks_in_twelve_persistent_programs(rows, block, count):
 
 def test_kunlunxin_takes_four_inputs_to_a_launch():
     launches = plan("kunlunxin", torch.vstack, [meta(9, 64) for _ in range(102)])
-    assert [len(launch.node.sources) for launch in launches] == [4] * 25 + [2]
+    assert [launch.arguments["count"] for launch in launches] == [4] * 25 + [2]
     (_, first), *_ = planned(torch.vstack, [[meta(9, 64) for _ in range(102)]], shipped("kunlunxin"))
     assert [slot for slot, _ in first.pointers] == [0, 1, 2, 3, 4]
 
@@ -98,7 +98,7 @@ def test_no_plan_asks_for_more_than_its_profile_has(name):
             assert bound.kernel.warps <= backend.max_warps and bound.programs <= backend.max_programs
             assert "tl.atomic" not in bound.kernel.source or launch.node.target.dtype.name in backend.atomic_types
             text += bound.kernel.source
-    found = [word in text for word in ("tl.atomic", "pick(", "pointer_type")]
+    found = [word in text for word in ("tl.atomic", "pick(", ".to(target.dtype)")]
     assert found == [bool(backend.atomic_types), bool(backend.gather_bytes), backend.pointer_tables]
     assert name != "kunlunxin" or not any(found)
 

@@ -167,7 +167,7 @@ def test_a_wrong_result_is_never_the_quickest(monkeypatch):
     assert [search._time(case, measure.expected(case) + off) for off in (0, 1)] == [1.0, math.inf]
 
 
-@pytest.mark.parametrize(("overhead", "found"), [(0, 1 << 20), (5 << 20, 8 << 20), (1 << 40, 512 << 20)])
+@pytest.mark.parametrize(("overhead", "found"), [(0, 256 << 10), (5 << 20, 8 << 20), (1 << 40, 512 << 20)])
 def test_the_threshold_is_where_serving_starts_to_win(overhead, found, monkeypatch):
     monkeypatch.setattr(inputs, "device", lambda: "meta")
     monkeypatch.setattr(

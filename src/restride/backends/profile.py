@@ -97,6 +97,7 @@ class Thresholds(NamedTuple):
     min_python_bytes: int = 0
     min_python_bytes_per_input: int = 0
     max_unaligned_bytes: int = 2  # wider elements leave time to work out each one's address
+    min_stack_bytes: int = 8 * MIB  # a smaller stack of single columns does not repay a kernel for its own width
     max_index_scan_entries: int = 2048  # an index that every program can afford to read whole
     max_index_scan_programs: int = 4096  # past this, all those readings take longer than a sort
     max_pairwise_length: int = 8  # comparing every pair of entries on the axis is quadratic

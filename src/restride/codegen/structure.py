@@ -168,7 +168,7 @@ class Arguments:
         run = tiling.columns if linear_columns else tiling.rows if linear_rows and tiling.vector_rows == "all" else ()
         run = run if run and strides[run[-1]] == 1 else ()
         steps = [node.count(run) if axis in run else step for axis, step in enumerate(steps)]
-        multiple = _vector_multiple(view.dtype, steps) if 1 in strides else 1
+        multiple = self._vector_multiple(view.dtype, steps) if 1 in strides else 1
         for axis, stride in enumerate(strides):
             if stride > 1:
                 self._add(f"{name}_stride{axis}", stride, self.wide_offsets, 1 if axis in run else multiple)
@@ -176,7 +176,14 @@ class Arguments:
     def _multiple(self, axes: Sequence[int], *values: int) -> int:
         """A mask that ends inside a vector splits it. That matters only on a contiguous axis."""
         dtypes = {view.dtype for view in self.node.views("target", "source") if axes and view.strides[axes[-1]] == 1}
-        return max((_vector_multiple(dtype, values) for dtype in dtypes), default=1)
+        return max((self._vector_multiple(dtype, values) for dtype in dtypes), default=1)
+
+    def _vector_multiple(self, dtype: DType, values: Sequence[int]) -> int:
+        """An indexed axis has two lengths that change with the data. So where it is the last, a part of a vector counts
+        as none: each class of one length would have a kernel for each of the other."""
+        most = VECTOR_BYTES // dtype.size
+        multiple = power_dividing(most, *values)
+        return multiple if multiple == most or self.node.axis != self.node.rank - 1 else 1
 
     def _add_counts(self) -> None:
         step, node, tiling, wide = self.step, self.node, self.step.tiling, self.wide_counts
@@ -208,7 +215,3 @@ def _is_linear(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]
     """Whether a counter over `axes`, times the stride of the last, is the offset."""
     numbering = dense_strides(shape, axes)
     return bool(strides) and all(strides[axis] == numbering[axis] * strides[axes[-1]] for axis in axes)
-
-
-def _vector_multiple(dtype: DType, values: Sequence[int]) -> int:
-    return power_dividing(VECTOR_BYTES // dtype.size, *values)

@@ -37,7 +37,7 @@ class Config(NamedTuple):
 
     @property
     def tables(self) -> bool:
-        return self.backend.pointer_tables and not self.capturing
+        return self.backend.pointer_tables and not (self.capturing or self.parts)
 
 
 def compile(
@@ -106,7 +106,7 @@ def lower(operator: Operator, args: Sequence[Any], out: Operand | None) -> Lower
 def schedule(lowering: Lowering, config: Config) -> "Plan":
     from restride.schedules import make_plan  # which imports Triton; a program of small calls never needs it
 
-    backend = replace(config.backend, pointer_tables=False) if config.capturing else config.backend
+    backend = config.backend if config.tables else replace(config.backend, pointer_tables=False)
     return make_plan(lowering.nodes, backend, config.deterministic, config.parts)
 
 

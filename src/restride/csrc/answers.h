@@ -45,11 +45,12 @@ struct Entry {
 
 // The entries of each form. A form's list never changes, but is replaced, so that it is searched without the lock.
 class Answers {
-  static constexpr size_t MAX_ENTRIES = 128, MAX_WEIGHT = 16 << 20;  // of one form; of all
+  static constexpr size_t MAX_ENTRIES = 256, MAX_WEIGHT = 16 << 20;  // of one form; of all
 
   struct Form {
     std::vector<int64_t> words;
     std::vector<Entry> entries;
+    mutable std::atomic<size_t> last = 0;  // where a search begins: a step makes its calls in the order in which they were first met
   };
 
   std::unordered_map<uint64_t, std::shared_ptr<const Form>> forms;
@@ -80,26 +81,29 @@ class Answers {
     for (const bool each_piece : {false, true}) {
       if (each_piece && !call.is_concat()) break;
       call.spell_out(each_piece);
-      if (const auto form = of(call.form))
-        for (const auto& entry : form->entries)
-          if (entry.suits(call, values)) return entry.answer;
+      const auto form = of(call.form);
+      if (!form) continue;
+      auto& last = form->last;
+      for (size_t count = form->entries.size(), left = count, place = last; left--; place = (place + 1) % count)
+        if (form->entries[place].suits(call, values))
+          return last.store(place, std::memory_order_relaxed), form->entries[place].answer;
     }
     return nullptr;
   }
 
-  // Only if Python has seen the same sizes in the call. A Fallback goes first, since its calls can least afford a search.
+  // Only if Python has seen the same sizes in the call.
   void keep(Description& call, const std::shared_ptr<const Answer>& answer, const std::vector<int64_t>& seen) {
     call.spell_out(answer->each_piece);
     if (seen.size() > call.sizes.size() || !std::equal(seen.begin(), seen.end(), call.sizes.begin())) return;
-    const auto old = of(call.form);
-    auto form = old ? *old : Form{{call.form.begin(), call.form.end()}};
-    auto& entries = form.entries;
-    if (entries.size() >= MAX_ENTRIES) entries.clear();  // those still in use come back at once
-    entries.insert(answer->job ? entries.end() : entries.begin(),
-                   {answer, {call.sizes.begin() + seen.size(), call.sizes.end()}, {call.particulars.begin(), call.particulars.end()}});
+    const auto form = std::make_shared<Form>();
+    form->words.assign(call.form.begin(), call.form.end());
+    // Past either limit all are dropped, and those still in use come back at once.
+    if (const auto old = of(call.form); old && old->entries.size() < MAX_ENTRIES) form->entries = old->entries;
+    const std::vector<int64_t> unknown(call.sizes.begin() + seen.size(), call.sizes.end());
+    form->entries.push_back({answer, unknown, {call.particulars.begin(), call.particulars.end()}});
     const std::lock_guard guard(lock);
     if ((weight += answer->weight + 8 * call.form.size() + 512) > MAX_WEIGHT) forms.clear(), weight = 0;
-    forms[hash(call.form)] = std::make_shared<const Form>(std::move(form));
+    forms[hash(call.form)] = form;
   }
 
   void clear() {

@@ -56,7 +56,7 @@ class Description {
 
   bool is_concat() const { return pieces; }
   c10::DispatchKeySet key_set() const { return {c10::DispatchKeySet::RAW, keys}; }
-  Pieces as_pieces() const { return {Tensors(tensors).slice(0, pieces), integers.empty() ? 0 : integers[0]}; }
+  Pieces as_pieces() const { return {Tensors(tensors).slice(0, pieces), integers[0]}; }
 
   // A concat has a summary, and unless `each_piece` only its first input is spelt out.
   void spell_out(bool each_piece) {
@@ -73,6 +73,7 @@ class Description {
       if (number < pieces && !each_piece) number = pieces - 1;
       else particulars.push_back(address_of(tensor) % VECTOR_BYTES);
     }
+    if (pieces && integers.empty()) integers.push_back(0);  // the default axis
     if (pieces && amounts.empty()) as_pieces().summarize(amounts);
     sizes.append(amounts), sizes.append(integers);
   }

@@ -66,7 +66,8 @@ class Pieces {
         })) {}
 
   [[gnu::flatten]] void summarize(Numbers& into) const {
-    int64_t nbytes = 0, length = 0, excess = 0, max_pitch = 0, start = 0, starts[LISTED] = {}, pitches[LISTED] = {};
+    int64_t nbytes = 0, length = 0, excess = 0, max_pitch = 0, min_width = INT64_MAX;
+    int64_t start = 0, starts[LISTED] = {}, pitches[LISTED] = {};
     Kind kind = 0 <= axis && axis < rank ? MATRICES : MIXED;
     for (size_t number = 0; number < inputs.size(); ++number) {
       const auto& tensor = *inputs[number]->unsafeGetTensorImpl();
@@ -79,12 +80,13 @@ class Pieces {
       if (!piece.is_matrix) kind = STRIDED;
       if (piece.width) excess |= address_of(tensor) | piece.width | piece.pitch;
       if (number < LISTED) starts[number] = start, pitches[number] = piece.pitch;
-      start += piece.width, length += tensor.sizes()[axis], max_pitch = std::max(max_pitch, piece.pitch);
+      start += piece.width, length += tensor.sizes()[axis];
+      max_pitch = std::max(max_pitch, piece.pitch), min_width = std::min(min_width, piece.width);
     }
     into.append({int64_t(inputs.size()), nbytes});
-    if (kind == MIXED) return into.append(5 + 2 * LISTED, 0);
+    if (kind == MIXED) return into.append(6 + 2 * LISTED, 0);
     std::fill(starts + std::min(inputs.size(), LISTED), starts + LISTED, start);
-    into.append({kind, length, channels_last, int64_t(excess % VECTOR_BYTES), max_pitch});
+    into.append({kind, length, channels_last, int64_t(excess % VECTOR_BYTES), max_pitch, min_width});
     into.append(starts, starts + LISTED), into.append(pitches, pitches + LISTED);
   }
 

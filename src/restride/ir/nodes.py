@@ -223,6 +223,7 @@ class Concat(Node):
     are_matrices: bool  # the inputs and the target; if not, only their strides can address them
     alignment: int  # which divides every address, width and pitch
     max_pitch: int
+    min_width: int
     starts: tuple[int, ...]  # of the first few
     pitches: tuple[int, ...]
 

@@ -86,6 +86,7 @@ def _whole(out: Operand | None, first: Operand, dim: int, numbers: Sequence[int]
         are_matrices,
         power_dividing(VECTOR_BYTES, summary.excess, result.excess),
         summary.max_pitch,
+        summary.min_width,
         starts,
         pitches,
     )

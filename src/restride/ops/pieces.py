@@ -32,6 +32,7 @@ class Summary(NamedTuple):
     channels_last: int = 0
     excess: int = 0  # has each bit below a vector's that any address, width or pitch has
     max_pitch: int = 0
+    min_width: int = 0
 
 
 class Piece(NamedTuple):
@@ -54,6 +55,7 @@ def summarize(inputs: Sequence[Operand], dim: int, listed: int = LISTED) -> list
         channels_last=int(channels_last),
         excess=excess % VECTOR_BYTES,
         max_pitch=max(piece.pitch for piece in pieces),
+        min_width=min(piece.width for piece in pieces),
     )
     widths, pitches, _ = zip(*(pieces + [Piece(0, 0, True)] * listed)[:listed], strict=True)
     return [*summary, 0, *accumulate(widths[:-1]), *pitches]

@@ -20,7 +20,7 @@ from restride.runtime.bounded import BoundedCache
 from restride.symbolic.formula import Formula
 
 MAX_SYMBOLIC_SIZES = 256  # a concat with more seldom passes all of a formula's guards again
-MAX_ANSWERS = 64  # of one form; past this, tracing is not paying
+MAX_ANSWERS = 192  # of one form; past this, tracing is not paying
 
 # Shape, strides, dtype, device, and how far the address is past a vector's.
 TensorLayout = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device, int]

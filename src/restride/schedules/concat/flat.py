@@ -83,6 +83,6 @@ def flat_concat(
         if n < count:
             own = pieces[n] - starts[n].to(tile.offset_type) * tile.width + (row * pitches[n] + column) * tile.width
             pointers = tl.where(column >= starts[n], own, pointers)
-    values = tl.load(tl.multiple_of(pointers, [ALIGNMENT, ALIGNMENT]) + lane, mask=inside)
+    values = tl.load(tl.multiple_of(pointers + lane, [ALIGNMENT, ALIGNMENT]), mask=inside)
     place = unit.to(tile.offset_type) if first is None else row * width + first + column
     tl.store(target + (place * tile.width + lane), values, mask=inside)

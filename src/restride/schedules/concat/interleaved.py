@@ -17,7 +17,6 @@ from restride.schedules.tiles import covering_width, threads
 from restride.symbolic.tracer import largest
 
 MIN_ROWS = 8  # which share each column's search of the table
-MIN_STACK_BYTES = 8 << 20  # a smaller stack does not repay a kernel for its own width
 
 
 def interleaved_step(plan: Plan, node: Concat) -> Step | None:
@@ -25,7 +24,9 @@ def interleaved_step(plan: Plan, node: Concat) -> Step | None:
     if node.inputs <= most_arguments(backend) // 2:
         return None
     width, elements = node.width // unit, threads(backend, rule) * rule.depth
-    is_stack = node.rows * node.width >= MIN_STACK_BYTES and width == node.inputs
+    is_stack = (
+        node.rows * node.width >= backend.thresholds.min_stack_bytes and node.min_width == unit and width == node.inputs
+    )
     # Choosing among arguments costs the same for any element, so a stack of small ones affords half as many.
     if node.inputs <= most_arguments(backend) and not (is_stack and unit < SHORT_WORD):
         return None
@@ -68,14 +69,15 @@ def interleaved_concat(
     """A row of the result takes so many `blocks` of a tile's width, or else a tile takes so many `folds` of rows."""
     group = tile.rows(row_tile=tile.number // blocks).to(tile.offset_type)
     place = tile.number % blocks * tile.width + tile.columns()
-    if folds is None:
-        span, row, column = multiple_of(width, MULTIPLE), group, place
+    starts, pitches = table + (count + 1), table + 2 * (count + 1)
+    if folds is None:  # a stack, whose pieces are its columns
+        span, row, number, column = multiple_of(width, MULTIPLE), group, tl.minimum(place, count - 1), 0
     else:
         span, row, column = width * folds, group * folds + place // width, place % width
+        number = count_below(starts, count, first_step, column.to(tl.int64) * UNIT + 1) - 1
+        column -= (tl.load(starts + number) // UNIT).to(column.dtype)
     mask = (row < rows) & (place < span)
-    starts = table + (count + 1)
-    number = count_below(starts, count, first_step, column.to(tl.int64) * UNIT + 1) - 1
-    pitch = (tl.load(table + (2 * (count + 1) + number)) // UNIT).to(tile.offset_type)
-    top = tl.load(table + number).to(target.dtype) + (column - tl.load(starts + number) // UNIT)
-    values = tl.load(top + row * pitch, mask=mask) if folds is None else load_scattered(top + row * pitch, mask, None)
+    pitch = (tl.load(pitches + number) // UNIT).to(tile.offset_type)
+    pointers = tl.load(table + number).to(target.dtype) + (row * pitch + column)
+    values = tl.load(pointers, mask=mask) if folds is None else load_scattered(pointers, mask, None)
     tl.store(target + (group * span + place), values, mask=mask)

@@ -13,6 +13,7 @@ All of this happens on the device, and afresh in each call.
 """
 
 from dataclasses import replace
+from itertools import count, takewhile
 from math import ceil, factorial, prod
 
 import triton
@@ -30,6 +31,7 @@ from restride.ir.views import View
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.entries import colliding_axes, entry_axes, max_collisions
 from restride.schedules.tiles import MAX_BLOCK_LINES
+from restride.symbolic.tracer import smallest
 
 SAMPLES_PER_PROGRAM = 8  # each is compared with all the others, so a few are work enough
 CROWDED_HITS = 4  # per place: on so small a target, even uniform ids queue up
@@ -102,10 +104,10 @@ def _least_hits(samples: int, places: int) -> int:
     """How often a place must be drawn to count as hot: more often than uniform ids would have it."""
     if samples >= CROWDED_HITS * places:
         return 1
-    hits = 2  # by Poisson's law, samples**hits / hits! / places**(hits - 1) places are drawn so often
-    while places < ceil((samples**hits / factorial(hits) / FALSE_ALARMS) ** (1 / (hits - 1))):
-        hits += 1
-    return hits
+    # By Poisson's law, samples**hits / hits! / places**(hits - 1) places are drawn so often.
+    fewest = (ceil((samples**hits / factorial(hits) / FALSE_ALARMS) ** (1 / (hits - 1))) for hits in count(2))
+    too_few = (smallest(limit // (places + 1), 1) for limit in takewhile(lambda n: CROWDED_HITS * n > samples, fewest))
+    return 2 + sum(too_few)  # with no branch, which would make a formula for each
 
 
 def _sampled(
