@@ -18,6 +18,7 @@ from restride.ir.nodes import Computed, Indexed, OverSegments, Row, ScatterReduc
 from restride.ir.reduction import Update
 from restride.ir.terms import Term
 from restride.ir.views import VECTOR_BYTES, ZEROS, View, WindowMode
+from restride.symbolic.tracer import largest
 
 
 class Access(NamedTuple):
@@ -183,7 +184,7 @@ class Arguments:
         as none: each class of one length would have a kernel for each of the other."""
         most = VECTOR_BYTES // dtype.size
         multiple = power_dividing(most, *values)
-        return multiple if multiple == most or self.node.axis != self.node.rank - 1 else 1
+        return largest(multiple // most * most, 1) if self.node.axis == self.node.rank - 1 else multiple
 
     def _add_counts(self) -> None:
         step, node, tiling, wide = self.step, self.node, self.step.tiling, self.wide_counts

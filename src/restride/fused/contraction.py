@@ -19,6 +19,7 @@ from restride.fused import steps
 from restride.integrations.derivatives import is_tracked, is_transformed
 from restride.ir.reduction import EXTREMES
 from restride.ops.contract import section_length
+from restride.runtime import private
 
 Side = Literal["source", "target", "edge"]
 
@@ -66,10 +67,12 @@ def contract(
     if result.side == "source" and not graph.source_is_sorted:
         graph = graph._replace(source=steps.sort(cast(Tensor, graph.source), result.shape[0]), source_is_sorted=True)
     sides, tensors = zip(*factors, *tests, strict=True)
-    if not (is_tracked(tensors) or is_transformed(ids for ids in graph[:2] if ids is not None)):
+    ids = (one for one in graph[:2] if one is not None)
+    if not (is_tracked(tensors) or (private.may_be_transforming() and is_transformed(ids))):
         return _launch(graph, result, factors, tests, reduce)
     options = _Options(graph.source_is_sorted, graph.edges, result, sides, len(factors), reduce)
-    return cast(Tensor, _Contraction.apply(options, graph.target, graph.source, *tensors))
+    function = _Contraction if private.may_be_transforming() else _Untransformed
+    return cast(Tensor, function.apply(options, graph.target, graph.source, *tensors))
 
 
 def _of_operator(*args: Any) -> Tensor:
@@ -165,6 +168,18 @@ class _Contraction(torch.autograd.Function):
         return run(
             options.result._replace(shape=(rows, size, *features)), [*tensors[:2], *map(batched, tensors[2:], dims[2:])]
         ), 1
+
+
+class _Untransformed(_Contraction):
+    """The same in the form that `torch.func` does not take, and that spares `apply` a third of its time."""
+
+    setup_context = torch.autograd.Function.setup_context
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        result = _Contraction.forward(*inputs)
+        _Contraction.setup_context(ctx, inputs, result)
+        return result
 
 
 def _as_sum(ctx: Any) -> tuple[Graph, list[Factor], list[Factor], Tensor | None]:

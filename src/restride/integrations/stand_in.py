@@ -8,6 +8,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from restride.backends import detect
@@ -64,7 +65,10 @@ def result(request: Request, pytorch: Callable[..., Tensor]) -> Tensor | None:
             return pytorch(*args, **kwargs)
         with record.bypass():
             total = pytorch(*map(wide, args), **kwargs).to(args[0].dtype)
-            return total if request.written is None else WRITING_BACK[operator.name](args[0], total, *args[1:])
+            if request.written is None:
+                return total
+            WRITING_BACK[operator.name](args[0].view(torch.int16), total.view(torch.int16), *args[1:])
+            return request.written
     except RuntimeError:
         return None
 

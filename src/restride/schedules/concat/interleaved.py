@@ -21,14 +21,12 @@ MIN_ROWS = 8  # which share each column's search of the table
 
 def interleaved_step(plan: Plan, node: Concat) -> Step | None:
     backend, rule, unit = plan.backend, plan.backend.tiles.interleaved_concat, unit_of(node, SHORT_WORD)
-    if node.inputs <= most_arguments(backend) // 2:
-        return None
     width, elements = node.width // unit, threads(backend, rule) * rule.depth
     is_stack = (
         node.rows * node.width >= backend.thresholds.min_stack_bytes and node.min_width == unit and width == node.inputs
     )
     # Choosing among arguments costs the same for any element, so a stack of small ones affords half as many.
-    if node.inputs <= most_arguments(backend) and not (is_stack and unit < SHORT_WORD):
+    if node.inputs <= most_arguments(backend) // (2 if is_stack and unit < SHORT_WORD else 1):
         return None
     if node.rows < MIN_ROWS or node.width >= node.inputs * backend.hardware.line_bytes:
         return None
