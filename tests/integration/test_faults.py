@@ -107,8 +107,9 @@ def test_numbers_that_print_alike_share_no_plan(kind):
 
 @pytest.mark.slow
 def test_100_000_shapes_take_bounded_memory():
+    """In Python. The fast path keeps nothing for a shape."""
     source, blocks = rand(100_000), []
-    with profile(), mock.patch.object(launcher.Launcher, "__call__", lambda _, tensors, *rest: tensors[0]):
+    with profile(driver=None), mock.patch.object(launcher.Launcher, "__call__", lambda _, tensors, *rest: tensors[0]):
         for length in range(1, 100_001):
             restride.repeat(source[:length], 2)
             if length % 50_000 == 0:

@@ -53,6 +53,8 @@ def test_both_commands_save_their_results(tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "SECONDS", 0)
     monkeypatch.setattr(host, "new_shapes", partial(host.new_shapes, count=20))
     assert main(["bench", "--models", "--only", "dlrm", "--json", str(tmp_path / "models")]) == 0
-    assert main(["bench", "--host", "--only", "kv.cat", "--json", str(tmp_path / "host")]) == 0
+    monkeypatch.setattr(host, "growth", partial(host.growth, 100))
+    assert main(["bench", "--host", "--only", "kv.cat|growth", "--json", str(tmp_path / "host")]) == 0
     assert json.loads((tmp_path / "models").read_text())["models"][0]["rounds"] == 11
     assert json.loads((tmp_path / "host").read_text())["new_shapes"][0]["kernels"] == 1
+    assert json.loads((tmp_path / "host").read_text())["growth"]["shapes"] == 100

@@ -45,4 +45,4 @@ def test_the_benchmarks_json_is_still_written_so():
     cases = [
         replace(case, timings={name: report.Timing(**one) for name, one in case.timings.items()}) for case in cases
     ]
-    assert replace(read, cases=cases).as_json() == stored | {"start_ups": []}  # keys may be added
+    assert replace(read, cases=cases).as_json() == stored | {"start_ups": [], "growth": {}}  # keys may be added

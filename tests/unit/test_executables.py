@@ -143,7 +143,7 @@ def test_every_schedule_at_other_sizes(name, planned):
     assert kernels
 
 
-@pytest.mark.parametrize("name", host.SEQUENCES)
+@pytest.mark.parametrize("name", host.GROWING | host.RANDOM)
 def test_many_sizes_take_few_kernels_and_few_executables(name, planned):
     sizes = (
         [*range(1, 40), *range(40, 1001, 31)] if name in host.GROWING else random.Random(0).sample(range(1, 8193), 70)

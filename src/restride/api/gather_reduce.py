@@ -146,6 +146,7 @@ def _gather_reduce(
     factors = [Factor("edge" if source is None else "source", x)]
     if weight is not None:
         factors.append(Factor("edge", _fitting_weight(weight, x, edges)))
+    reduce = REDUCTIONS[REDUCTIONS.index(reduce)]  # a subclass of str may print as anything
     target_sorted = _segments(target, size) if target_sorted is None else target_sorted
     graph = Graph(target_sorted, source if source_sorted is None else source_sorted, source_sorted is not None, edges)
     return contract(graph, Form("target", (size, *x.shape[1:]), x.dtype), factors, reduce=reduce)

@@ -106,6 +106,7 @@ class Thresholds(NamedTuple):
     max_sorted_fiber: int = 4096  # entries that one program can sort
     block_sort_length: int = 512  # of a longer fiber; more would take longer to sort than they save
     min_block_sort_entries: int = 2**19  # a smaller call does not repay the seconds that such a kernel takes to compile
+    min_merged_fiber: int = 8192  # but a sum along so long a fiber does, since its ids may all be one
     min_queue_length: int = 4096  # fewer accesses to one cache line are over before they could be spread
     max_queued_lines: int = 512  # more lines keep every slice of the cache busy, whatever the ids are
     min_sorted_row_bytes: int = 256  # narrower rows cost less to add atomically than to sort

@@ -62,6 +62,8 @@ class ShapesResult:
     mean_planning_us: float
     first_call_us: float  # the whole of it
     second_call_us: float
+    handed_back_us: float | None = None  # at a new size, with no threshold low enough; a 16-bit sum is still served
+    stock_us: float | None = None
 
 
 @dataclass
@@ -87,10 +89,11 @@ class Report:
     backend: str = ""
     sweep_seed: int | None = None
     start_ups: list[StartUpResult] = field(default_factory=list)
+    growth: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.cases or self.models or self.new_shapes or self.first_calls or self.start_ups)
+        return not (self.cases or self.models or self.new_shapes or self.first_calls or self.start_ups or self.growth)
 
     @property
     def contenders(self) -> list[str]:

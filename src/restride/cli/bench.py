@@ -23,6 +23,7 @@ from restride.cli.errors import UserError, check_output
 from restride.cli.info import triton_version
 
 CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SKEWED | SCALE
+GROWTH = "growth"
 FIRST_CALLS = "first_calls"
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
@@ -73,6 +74,8 @@ def run(options: argparse.Namespace) -> int:
                 results.start_ups.append(start_up.compare(name, options.min_bytes))
             elif name == FIRST_CALLS:
                 results.first_calls = host.first_calls()
+            elif name == GROWTH:
+                results.growth = host.growth()
             elif options.host:
                 results.new_shapes.append(host.new_shapes(name))
             else:
@@ -88,7 +91,7 @@ def _other_names(options: argparse.Namespace) -> list[str]:
     """What is to be timed, unless that is single calls."""
     if options.training or options.start_up:
         return list(trainings.TRAININGS)
-    return list(models.MODELS) if options.models else [*host.SEQUENCES, FIRST_CALLS] if options.host else []
+    return list(models.MODELS) if options.models else [*host.SEQUENCES, GROWTH, FIRST_CALLS] * options.host
 
 
 def _publish(results: report.Report, options: argparse.Namespace) -> None:

@@ -6,7 +6,13 @@
 
 #include "pieces.h"
 
+// Of ATen/Context.h, which would be a third of the build's time.
+void* global_context() asm("_ZN2at13globalContextEv");
+bool deterministic_algorithms(const void* context) asm("_ZNK2at7Context23deterministicAlgorithmsEv");
+
 namespace {
+
+bool is_deterministic() { return deterministic_algorithms(global_context()); }
 
 // An answer holds for the calls of one form whose sizes pass its guards.
 class Description {
@@ -45,13 +51,16 @@ class Description {
   void add_none() { options.push_back(NONE); }
   void add_list(size_t length) { options.append({LIST, int64_t(length)}); }
   void add_bool(bool value) { options.append({BOOL, value}); }
-  void add_integer(int64_t value, bool is_listed) { options.push_back(INTEGER), (is_listed ? amounts : integers).push_back(value); }
+  void add_integer(int64_t value, bool is_listed) {
+    options.push_back(INTEGER), (is_listed ? amounts : integers).push_back(value);
+  }
   void add_real(double value) { options.push_back(REAL), reals.push_back(std::bit_cast<int64_t>(value)); }
   void add_object(uint64_t identity) { options.append({OBJECT, int64_t(identity)}); }
 
   void add_text(std::string_view text) {
     options.append({TEXT, int64_t(text.size())});
-    for (size_t first = 0; first < text.size(); first += 8) text.copy(reinterpret_cast<char*>(&options.emplace_back(0)), 8, first);
+    for (size_t first = 0; first < text.size(); first += 8)
+      text.copy(reinterpret_cast<char*>(&options.emplace_back(0)), 8, first);
   }
 
   bool is_concat() const { return pieces; }

@@ -32,7 +32,22 @@ struct Reader {
 };
 
 enum class Operation : uint32_t {  // in the order of `OPERATIONS`
-  add, sub, mul, div, ceil_div, mod, shl, shr, bit_and, bit_or, eq, min, max, gcd, bit_length, magic
+  add,
+  sub,
+  mul,
+  div,
+  ceil_div,
+  mod,
+  shl,
+  shr,
+  bit_and,
+  bit_or,
+  eq,
+  min,
+  max,
+  gcd,
+  bit_length,
+  magic
 };
 
 uint64_t magnitude(int64_t value) { return value < 0 ? 0 - uint64_t(value) : value; }
@@ -96,7 +111,11 @@ struct Instruction {
   Range range;
 
   explicit Instruction(Reader& words)
-      : target(words.next()), operation(Operation(words.next())), left(words.next()), right(words.next()), range(words) {}
+      : target(words.next()),
+        operation(Operation(words.next())),
+        left(words.next()),
+        right(words.next()),
+        range(words) {}
 };
 
 using Registers = c10::SmallVector<int64_t, 1024>;
@@ -108,7 +127,10 @@ struct Formula {
   std::vector<Instruction> instructions;
 
   explicit Formula(Reader& words)
-      : sizes(words.next()), registers(words.list()), guards(words.list<Guard>()), instructions(words.list<Instruction>()) {}
+      : sizes(words.next()),
+        registers(words.list()),
+        guards(words.list<Guard>()),
+        instructions(words.list<Instruction>()) {}
 
   // False if the sizes fail a guard.
   bool run(const int64_t* given, Registers& values) const {

@@ -78,7 +78,8 @@ class Job {
     if (!std::all_of(all.begin(), all.end(), is_stored) || driver.current_stream(options.device().index(), &stream))
       return {};
     // A graph would replay the copy of a table from host memory that has since been reused, and can wait for no count.
-    if (int capturing = 0; (table_columns || !measure.empty()) && (driver.is_capturing(stream, &capturing) || capturing))
+    if (int capturing = 0;
+        (table_columns || !measure.empty()) && (driver.is_capturing(stream, &capturing) || capturing))
       return {};
     Numbers lengths = looked_up(shape, values);
     at::Tensor result, scratch;
@@ -162,7 +163,8 @@ class Job {
   }
 
   static bool overlaps(const at::Tensor& written, Tensors inputs) {
-    const uint64_t start = address_of(*written.unsafeGetTensorImpl()), end = start + extent(*written.unsafeGetTensorImpl());
+    const uint64_t start = address_of(*written.unsafeGetTensorImpl()),
+                   end = start + extent(*written.unsafeGetTensorImpl());
     return std::any_of(inputs.begin(), inputs.end(), [&](const at::Tensor* input) {
       const uint64_t own = address_of(*input->unsafeGetTensorImpl());
       return own == start || (own < end && start < own + extent(*input->unsafeGetTensorImpl()));

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <Python.h>
 
@@ -27,7 +26,9 @@ const at::Tensor* as_tensor(PyObject* object) {
 
 bool is_list(PyObject* object) { return PyList_Check(object) || PyTuple_Check(object); }
 
-c10::ArrayRef<PyObject*> items(PyObject* list) { return {PySequence_Fast_ITEMS(list), size_t(PySequence_Fast_GET_SIZE(list))}; }
+c10::ArrayRef<PyObject*> items(PyObject* list) {
+  return {PySequence_Fast_ITEMS(list), size_t(PySequence_Fast_GET_SIZE(list))};
+}
 
 class Objects : public Description {
   c10::SmallVector<PyObject*, 12> held;  // since another thread may empty a list while this one lacks the GIL
@@ -90,7 +91,7 @@ PyObject* run_objects(uint64_t seed, PyObject* arguments, PyObject* function, bo
   bool is_described = call.add_all(items(arguments));
   if (is_outermost) {
     is_described &= is_unobserved(call);
-    call.add_bool(at::globalContext().deterministicAlgorithms());
+    call.add_bool(is_deterministic());
     call.add_object(c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr());  // autocast
   }
   std::optional<Attempt> attempt;

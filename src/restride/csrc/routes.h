@@ -3,7 +3,6 @@
 
 #pragma once
 
-#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/cat_ops.h>
 #include <Python.h>
@@ -81,7 +80,9 @@ class Route {
   const Layer* top() const { return &layers_by_key().at(key).front(); }
   const c10::OperatorKernel* functor() const { return python->kernel.boxed_kernel_func_.functor_.get(); }
 
-  static std::atomic<const Route*>& bucket(const c10::OperatorKernel* functor) { return buckets[size_t(functor) % BUCKETS]; }
+  static std::atomic<const Route*>& bucket(const c10::OperatorKernel* functor) {
+    return buckets[size_t(functor) % BUCKETS];
+  }
 
   static const Route& of(const c10::OperatorKernel* functor) {
     const Route* route = bucket(functor).load(std::memory_order_acquire);
@@ -95,13 +96,16 @@ class Route {
     } silence;
     const c10::WarningUtils::WarningHandlerGuard guard(&silence);
     c10::KernelFunction kernel = python->kernel;
-    kernel.boxed_kernel_func_.boxed_kernel_func_ = [](auto* functor, auto&, auto keys, auto* stack) { of(functor).take(keys, *stack); };
+    kernel.boxed_kernel_func_.boxed_kernel_func_ = [](auto* functor, auto&, auto keys, auto* stack) {
+      of(functor).take(keys, *stack);
+    };
     // Boxing a thousand tensors takes a tenth as long as concatenating them.
     if (is_concat && op.operator_name().overload_name.empty() &&
         std::is_same_v<at::_ops::cat::schema, at::Tensor(const at::ITensorListRef&, int64_t)>)
       kernel.unboxed_kernel_func_ = reinterpret_cast<void*>(take_unboxed);
     bucket(functor()) = this;
-    auto handle = c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, kernel, {}, nullptr, "restride's fast path");
+    auto handle =
+        c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, kernel, {}, nullptr, "restride's fast path");
     own = top();
     return handle;
   }
@@ -127,7 +131,7 @@ class Route {
     return kernel;
   }
 
-  void begin(Description& call) const { call.add_object(place), call.add_bool(at::globalContext().deterministicAlgorithms()); }
+  void begin(Description& call) const { call.add_object(place), call.add_bool(is_deterministic()); }
 
   void take(c10::DispatchKeySet keys, c10::Stack& stack) const {
     const uint64_t current = seed;
@@ -136,7 +140,8 @@ class Route {
     Description call(current);
     begin(call);
     bool is_described = !is_concat || describe(at::ITensorListRef(given[0].toTensorList()), call);
-    for (size_t number = is_concat; is_described && number < arguments; ++number) is_described = describe(given[number], call);
+    for (size_t number = is_concat; is_described && number < arguments; ++number)
+      is_described = describe(given[number], call);
     if (!Py_IsInitialized()) return pass_at_exit(keys, stack, is_described && !is_tracked(call.tensors));
     if (!is_described) return ask_python(keys, stack, nullptr);
     if (call.is_named) return beneath().callBoxed(op, keys, &stack);  // PyTorch lets none out of a Python kernel
@@ -149,9 +154,12 @@ class Route {
     stack.push_back(std::move(attempt.result));
   }
 
-  static at::Tensor take_unboxed(c10::OperatorKernel* functor, c10::DispatchKeySet keys, const at::ITensorListRef& tensors, int64_t dim) {
+  static at::Tensor take_unboxed(c10::OperatorKernel* functor, c10::DispatchKeySet keys,
+                                 const at::ITensorListRef& tensors, int64_t dim) {
     const Route& route = of(functor);
-    const auto pass = [&] { return route.beneath().call<at::Tensor, const at::ITensorListRef&, int64_t>(route.op, keys, tensors, dim); };
+    const auto pass = [&] {
+      return route.beneath().call<at::Tensor, const at::ITensorListRef&, int64_t>(route.op, keys, tensors, dim);
+    };
     const uint64_t current = route.seed;
     if (!current) return pass();
     if (Description call(current); route.begin(call), Py_IsInitialized() && describe(tensors, call) && !call.is_named) {
@@ -176,8 +184,8 @@ class Route {
     stack.push_back(std::move(copy.back()));
   }
 
-  // See Note [Tensors at exit] in private.py. A tensor that has a second owner when Python first sees it is never freed.
-  // One with a graph must be, or its inputs would die before it.
+  // See Note [Tensors at exit] in private.py. A tensor that has a second owner when Python first sees it is never
+  // freed. One with a graph must be, or its inputs would die before it.
   void pass_at_exit(c10::DispatchKeySet keys, c10::Stack& stack, bool has_no_graph) const {
     static std::atomic<int64_t> allowance = 256 << 20;  // bytes, so that no program runs out of memory for this
     beneath().callBoxed(op, keys, &stack);

@@ -38,6 +38,7 @@ class Operator(NamedTuple):
     # For the drop-in alone. These take any `Layout` too.
     input_count: Callable[..., int] = _never  # of a concat
     stays_in_python: Callable[..., bool] = _never  # or may come back there, as a number that changes does
+    discount: Callable[..., int] = _always  # divides the fast path's threshold, where PyTorch is slow even when small
     must_repeat: Callable[..., bool] = _never  # bit for bit, in any mode
     is_unordered: Callable[..., bool] = _never  # in PyTorch, which in deterministic mode then sorts or refuses
     refusal: Callable[..., str | None] | None = None  # why a call stays PyTorch's whatever its size
@@ -110,13 +111,19 @@ OPERATORS = {
             is_unordered=_never,
         ),
         _updating(
-            "index_add", slices.index_add, slices.index_add_bytes, "index_add.out", stays_in_python=slices.has_alpha
+            "index_add",
+            slices.index_add,
+            slices.index_add_bytes,
+            "index_add.out",
+            stays_in_python=slices.has_alpha,
+            discount=scatter.sum_discount,
         ),
         _updating(
             "index_reduce",
             slices.index_reduce,
             slices.slices_bytes,
             "index_reduce.out",
+            discount=scatter.discount,
             above_autograd=("index_reduce", "index_reduce_"),
             has_inexact_gradient=scatter.may_overflow_its_counts,
         ),
@@ -138,6 +145,7 @@ OPERATORS = {
             *(f"scatter{form}_out" for form in SCATTER_FORMS),
             forms=SCATTER_FORMS,
             is_unordered=scatter.is_unordered,
+            discount=scatter.discount,
             stays_in_python=scatter.sends_number,
         ),
         _updating(
@@ -146,6 +154,7 @@ OPERATORS = {
             scatter.scatter_add_bytes,
             "scatter_add.out",
             aliases=("gather_backward",),
+            discount=scatter.sum_discount,
         ),
         _updating(
             "scatter_reduce",
@@ -153,6 +162,7 @@ OPERATORS = {
             scatter.scatter_bytes,
             "scatter_reduce.two_out",
             forms=(".two",),
+            discount=scatter.discount,
             above_autograd=("scatter_reduce.two", "scatter_reduce_.two"),
             has_inexact_gradient=scatter.may_overflow_its_counts,
         ),
@@ -168,9 +178,17 @@ OPERATORS = {
             adapt=put.index_put_arguments,
             translate=put.index_put_overload,
             must_repeat=put.accumulates,
+            discount=put.index_put_discount,
             is_unordered=_always,
         ),
-        _updating("put", put.put, put.put_bytes, needs_adapting=put.put_needs_adapting, adapt=put.put_arguments),
+        _updating(
+            "put",
+            put.put,
+            put.put_bytes,
+            needs_adapting=put.put_needs_adapting,
+            adapt=put.put_arguments,
+            discount=scatter.sum_discount,
+        ),
         Operator(
             "embedding_dense_backward",
             put.embedding_backward,
@@ -201,6 +219,7 @@ OPERATORS = {
             summarize=concat.summarized,
             input_count=concat.input_count,
             stays_in_python=concat.is_irregular,
+            discount=concat.discount,
         ),
         Operator("flip", reorder.flip, copy.first_bytes, ("flip",), ("rot90",)),
         Operator(

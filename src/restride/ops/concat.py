@@ -19,9 +19,11 @@ from restride.ops import pieces
 from restride.ops.layouts import channels_last_order, is_contiguous, looks_channels_last
 from restride.ops.operand import Layout, Lowering, Operand, parts, require, result_of, wrap_axis
 from restride.ops.scalars import CONVERTIBLE
+from restride.symbolic.tracer import largest
 
 NARROW_BYTES = 32  # a sector
 MIN_COPY_BYTES = 2 << 20  # an input that is no piece repays a launch of its own from here
+INPUTS_PER_TABLE = 16  # at so many the two take as long
 MAX_COPIES = 16384  # so many take seconds to plan
 
 
@@ -48,6 +50,12 @@ def cat_bytes(inputs: Sequence[Layout], dim: int = 0, summary: Sequence[int] = (
 
 def input_count(inputs: Sequence[Layout], dim: int = 0, summary: Sequence[int] = (), _: bool = False) -> int:
     return pieces.parsed(summary)[0].inputs if summary else len(inputs)
+
+
+def discount(*args: Any) -> int:
+    """PyTorch takes twice our time on the host for each input, which soon outweighs the copy of a table."""
+    groups = largest(input_count(*args) // INPUTS_PER_TABLE, 1)
+    return groups * groups
 
 
 def is_irregular(inputs: Sequence[Layout], dim: int = 0, summary: Sequence[int] = (), _: bool = False) -> bool:

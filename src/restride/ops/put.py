@@ -28,6 +28,7 @@ from restride.symbolic.tracer import largest
 # PyTorch sorts for index_put's sums, and mostly for an embedding's. Programs rely on their repeating in any mode.
 # Its sort and its pass along each run of equal ids take about as long as moving this many times their bytes.
 SORTED_SUM_WEIGHT = 32
+SORTED_SUM_DISCOUNT = 8  # for index_put it sorts even a few ids, in a dozen launches
 
 
 def index_put(
@@ -72,6 +73,10 @@ def index_put_arguments(
 
 def accumulates(base: Layout, indices: Sequence[Layout | None], values: Layout | complex, accumulate: bool) -> bool:
     return accumulate
+
+
+def index_put_discount(base: Layout, indices: Sequence[Layout | None], values: object, accumulate: bool) -> int:
+    return SORTED_SUM_DISCOUNT if accumulate else 1
 
 
 def index_put_bytes(base: Layout, indices: Sequence[Layout | None], values: Layout, accumulate: bool) -> float:

@@ -15,6 +15,10 @@ REDUCTIONS: dict[str, Reduction] = {
 SCATTER_UPDATES = {None: WRITE, "add": SUM, "multiply": Update("prod")}
 FLOAT16_MAX = 65_504
 
+# Where ids collide, PyTorch's atomic sums queue up from about 8,192 of them. Its other reductions retry a
+# compare-and-swap, or take many launches, and lose from 256.
+SUM_DISCOUNT, RETRY_DISCOUNT = 2, 64
+
 
 def scatter(
     out: Operand | None, base: Operand, dim: int, index: Operand, source: Operand | complex, reduce: str | None = None
@@ -49,6 +53,14 @@ def scatter_bytes(
 
 def scatter_add_bytes(base: Layout, dim: int, index: Layout, source: Layout) -> float:
     return scatter_bytes(base, dim, index, source, "sum")
+
+
+def discount(base: Layout, dim: int, index: Layout, source: object, reduce: str | None = None, _: bool = True) -> int:
+    return 1 if reduce is None else SUM_DISCOUNT if reduce in ("sum", "add") else RETRY_DISCOUNT
+
+
+def sum_discount(*_: object) -> int:
+    return SUM_DISCOUNT
 
 
 def is_unordered(base: Layout, dim: int, index: Layout, source: Layout | complex, reduce: str | None = None) -> bool:

@@ -8,8 +8,9 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from restride.log import logger
 from restride.runtime.locks import Lock
@@ -55,20 +56,24 @@ def binary(
 ) -> bytes:
     """For a worker, which has no device: a line of the kernel's metadata, and then its machine code.
 
-    `texts` has the kernel's module, and the jit functions that it calls. Their own modules would import torch.
+    `texts` has the kernel's module, and the jit functions that it calls. Their own modules would import torch. Triton's
+    cache is left alone, since the result goes into ours.
     """
     import triton
     from triton.backends.compiler import GPUTarget
 
+    # Triton would import torch, which takes seconds, only to ask whether an argument is a tensor.
+    sys.modules.setdefault("torch", cast(ModuleType, SimpleNamespace(Tensor=type("Tensor", (), {}))))
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_target=lambda: GPUTarget(*target)))
     module = sys.modules[name] = ModuleType(name)
     for path, first_line, source in texts:
-        source = "\n" * (first_line - 1) + re.sub(r"(?m)^from restride\..*$", "", source)
-        define(module, path, source)
-    with environment(variables):
-        compiled = with_any_cache(lambda: warmed_up(getattr(module, name), *signature))
-    return json.dumps(compiled.metadata._asdict(), default=vars).encode() + b"\n" + bytes(compiled.kernel)
+        define(module, path, "\n" * (first_line - 1) + re.sub(r"(?m)^from restride\..*$", "", source))
+    # For the key of its cache Triton would also hash all of itself, which takes as long as several kernels.
+    vars(import_module("triton.runtime.cache"))["triton_key"] = str
+    with tempfile.TemporaryDirectory() as spare, environment({**variables, "TRITON_CACHE_DIR": spare}):
+        compiled = warmed_up(getattr(module, name), *signature)
+        return json.dumps(compiled.metadata._asdict(), default=vars).encode() + b"\n" + bytes(compiled.kernel)
 
 
 def define(module: ModuleType, path: str, source: str) -> None:

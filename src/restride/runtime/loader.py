@@ -149,10 +149,10 @@ def _binary(launch: Launch, backend: Backend, device: torch.device) -> workers.B
         return None
     variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith("TRITON_")}
     variables |= backend.toolchain.compile_environment
+    variables.pop("TRITON_CACHE_DIR", None)
     target, texts = driver.target(device.index), code_cache.texts(kernel)
     signature = kernel.types, kernel.aligned, (0,) * len(launch.scalars), options
-    settings = [item for item in variables.items() if item[0] != "TRITON_CACHE_DIR"]
-    made_of = triton.__version__, target, [text.source for text in texts], settings, signature
+    made_of = triton.__version__, target, [text.source for text in texts], variables, signature
     path = code_cache.place_for_code(kernel.name, made_of, "bin")
     return workers.Build(path, compiling.binary, target, kernel.name, texts, variables, *signature)
 

@@ -22,6 +22,7 @@ from restride.schedules.sort.bitonic import MAX_SORTING_WARPS, sort_rows
 from restride.schedules.tiles import staging_warps, threads
 
 MIN_TARGET_LINES = 32  # on fewer cache lines, even the totals of blocks queue up
+MAX_CROWDED_BLOCKS = 64  # but not of so few
 # Cache lines under each fiber of the target. On fewer, unsorted entries share enough sectors; a write costs less.
 MIN_SUM_LINES, MIN_WRITE_LINES = 16, 32
 PROBES = 8  # ids that tell most unsorted fibers apart
@@ -39,7 +40,8 @@ def fiber_tiling(node: ScatterReduce, backend: Backend, unordered: bool, spares_
     elif unordered:
         in_one_warp = node.is_arithmetic * backend.warp_size  # whose sort needs no shared memory
         longest = thresholds.block_sort_length if _scatters_widely(node, backend) else in_one_warp
-    return _tiling(node, backend, span) if thresholds.max_pairwise_length < span <= longest and node.rank > 1 else None
+    is_large = node.rank > 1 and prod(node.shape) >= thresholds.min_block_sort_entries
+    return _tiling(node, backend, span) if is_large and thresholds.max_pairwise_length < span <= longest else None
 
 
 def plan_fiber_sort(plan: Plan, node: ScatterReduce, tiling: Tiling, copies_base: bool) -> None:
@@ -51,7 +53,13 @@ def plan_fiber_sort(plan: Plan, node: ScatterReduce, tiling: Tiling, copies_base
 def block_sort_step(node: ScatterReduce, backend: Backend) -> Step | None:
     """In place of one atomic or one store for each entry."""
     length = backend.thresholds.block_sort_length
-    if prod(node.target_shape) * node.target.dtype.size < MIN_TARGET_LINES * backend.hardware.line_bytes:
+    # A small sum along a long fiber could queue up too, and samples would take it two more launches.
+    entries, thresholds = prod(node.shape), backend.thresholds
+    is_spared = node.is_arithmetic and node.shape[-1] >= thresholds.min_merged_fiber
+    is_crowded = prod(node.target_shape) * node.target.dtype.size < MIN_TARGET_LINES * backend.hardware.line_bytes
+    if is_crowded and not (is_spared and entries <= length * MAX_CROWDED_BLOCKS):
+        return None
+    if not is_spared and entries < thresholds.min_block_sort_entries:
         return None
     if not (node.is_arithmetic or _scatters_widely(node, backend)):
         return None
@@ -66,7 +74,7 @@ def block_sort_step(node: ScatterReduce, backend: Backend) -> Step | None:
 
 def _tiling(node: ScatterReduce, backend: Backend, span: int) -> Tiling | None:
     last, rule = node.rank - 1, backend.tiles.block_sort
-    if not has_contiguous_fibers(node) or prod(node.shape) < backend.thresholds.min_block_sort_entries:
+    if not has_contiguous_fibers(node):
         return None
     # An id and a position share a word, and padding takes the id past the last.
     if span * accumulator(node.target.dtype).size > backend.gather_bytes or (node.bound + 1) * span > 2**31:

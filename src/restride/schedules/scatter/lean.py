@@ -29,7 +29,7 @@ NEVER = 2**62
 
 def lean_profile(backend: Backend) -> Backend:
     """Without sorted gathers, samples and block sorts."""
-    return backend.updated(cache_bytes=NEVER, max_queued_lines=0, min_block_sort_entries=NEVER)
+    return backend.updated(cache_bytes=NEVER, max_queued_lines=0, min_block_sort_entries=NEVER, min_merged_fiber=NEVER)
 
 
 def plan_lean_scatter(plan: Plan, node: ScatterReduce, usual: Backend, deterministic: bool, parts: int) -> None:
