@@ -136,12 +136,22 @@ def test_no_line_of_memory_takes_a_large_share_of_the_accesses(skew, access, mon
 
 
 @pytest.mark.parametrize(
-    ("places", "count", "sampled"),
-    [(10**5, 2**16 - 1, False), (10**5, 2**16, True), (20, 4095, False), (20, 4096, True)],
+    ("shape", "count", "guard"),
+    [
+        ((10**5, 2), 2**16 - 1, None),
+        ((10**5, 2), 2**16, "sample_hot_lines"),
+        ((20,), 4095, None),
+        ((20,), 4096, "sample_hot_lines"),
+        ((10**5,), 8191, None),
+        ((10**5,), 8192, "block_sort_scatter"),
+        ((20,), 2**15, "block_sort_scatter"),
+        ((20,), 2**15 + 1, "sample_hot_lines"),
+    ],
 )
-def test_a_short_call_is_sampled_only_if_uniform_ids_would_queue(places, count, sampled):
-    base, index, source = rand(places, device="meta"), ids(places, count, device="meta"), rand(count, device="meta")
-    assert ("sample_hot_lines" in restride.explain(torch.index_add, base, 0, index, source).splitlines()[0]) == sampled
+def test_a_short_call_is_guarded_only_where_its_queue_could_outlast_the_guard(shape, count, guard):
+    base, source = rand(*shape, device="meta"), rand(count, *shape[1:], device="meta")
+    steps = restride.explain(torch.index_add, base, 0, ids(1, count, device="meta"), source).splitlines()[0]
+    assert [name for name in ("sample_hot_lines", "block_sort_scatter") if name in steps] == [guard] * bool(guard)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 70])

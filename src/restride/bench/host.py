@@ -78,7 +78,8 @@ def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
     for remembered in (call.LAUNCHERS, signature.ANSWERS, loader.LOADED):
         remembered.clear()
     fast_path.forget()
-    answer_for, plannings, times, unserved = signature.answer_for, [], [], []
+    answer_for, plannings, times = signature.answer_for, [], []
+    unserved: list[tuple[float, float]] = []
 
     def timed(*args: Any) -> Any:
         start = time.perf_counter()
@@ -106,7 +107,7 @@ def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
 
 
 def growth(count: int = MANY_SHAPES) -> dict[str, int]:
-    """The bytes that so many new shapes leave behind, after a tenth as many have settled the kernels and the allocator."""
+    """The bytes that so many new shapes leave behind, once a tenth as many have settled the allocator."""
     table, index, chance = _tokens(width=64), ids(TOKENS // 2, TOKENS), random.Random(0)
     module = torch.get_device_module(device())
 

@@ -49,10 +49,8 @@ def show(report: Report) -> None:
     others += [_models_table, _shapes_table, _first_calls_table, _start_ups_table]
     output.print(report.title, *(filled for filled in (table, *(make(report) for make in others)) if filled.rows))
     if report.growth:
-        shapes, on_host, on_device = report.growth.values()
-        output.print(
-            f"{shapes:,} new shapes add {on_host / 1e6:.1f} MB on the host, {on_device / 1e6:.1f} on the device"
-        )
+        shapes, host, device = report.growth.values()
+        output.print(f"{shapes:,} new shapes add {host / 1e6:.1f} MB on the host, and {device / 1e6:.1f} on the device")
     for model in report.models:
         if model.problem:
             output.print(f"{model.name}: restride {model.problem}")
@@ -151,10 +149,8 @@ def _models_table(report: Report) -> Table:
 
 
 def _shapes_table(report: Report) -> Table:
-    table = plain_table(
-        ["new shapes"],
-        ["shapes", "kernels", "planning µs, median", "mean", "first call", "second call", "handed back", "stock"],
-    )
+    calls = ["first call", "second call", "handed back", "stock"]
+    table = plain_table(["new shapes"], ["shapes", "kernels", "planning µs, median", "mean", *calls])
     for one in report.new_shapes:
         table.add_row(*("" if value is None else str(value) for value in astuple(one)))
     return table
