@@ -234,7 +234,7 @@ def test_other_kinds_of_tensor_go_where_they_went(kind):
 
 @pytest.fixture
 def broken(monkeypatch):
-    """The `owners` kernels do not compile."""
+    """The `index_scan_scatter` kernels do not compile."""
     from restride.integrations import overrides
 
     load = code_cache.load
@@ -242,7 +242,12 @@ def broken(monkeypatch):
     def spoil(kernel):
         return load(kernel._replace(source=kernel.source + "(") if "index_scan_scatter" in kernel.name else kernel)
 
+    def spoiled_texts(kernel, texts=code_cache.texts):  # for a worker
+        return texts(kernel._replace(source=kernel.source + "(") if "index_scan_scatter" in kernel.name else kernel)
+
     monkeypatch.setattr(code_cache, "load", spoil)
+    monkeypatch.setattr(code_cache, "texts", spoiled_texts)
+    monkeypatch.setattr(loader, "_loading", {})
     monkeypatch.setattr(loader, "LOADED", {})
     monkeypatch.setattr(overrides, "_warned_of_compiling", False)
     forget_plans()

@@ -118,7 +118,7 @@ def test_a_call_is_handed_back_at_any_new_size_and_served_from_the_threshold_on(
 def test_a_derivative_of_ours_is_not_skipped_because_a_shorter_call_needed_none():
     def mean(length):
         source = torch.ones(length, dtype=torch.float16, device=DEVICE, requires_grad=True)
-        return source.new_zeros(1).scatter_reduce(0, ids(1, length), source, "mean").grad_fn.name()
+        return type(source.new_zeros(1).scatter_reduce(0, ids(1, length), source, "mean").grad_fn).__name__
 
     with restride.use(), mock.patch.object(Call, "run", lambda call: call.tensors[0] + 0):
         assert ["Counted" in mean(length) for length in (10, 20, 70_000, 30)] == [False, False, True, False]

@@ -85,7 +85,7 @@ def interrupted():
     begin()
     with pytest.raises(KeyboardInterrupt):
         os.killpg(0, signal.SIGINT)
-        time.sleep(60)
+        until(lambda: False)
     finish()
 
 

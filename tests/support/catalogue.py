@@ -206,7 +206,7 @@ CATALOGUE = {
     "row_loop": Entry("row_loop_gather", "index_select", lambda r, i: (r(2, 9, 200), 1, i(9, 5)), BY_ROW),
     "row_loop_two_indices": Entry("row_loop_gather", "index", lambda r, i: (r(5, 6, 7), [i(5, 3, 1), i(6, 2)]), BY_ROW),
     "tiles": Entry("tiled_gather", "index_select", lambda r, i: (r(11, 30, dtype=BF16), 1, i(30, 45)), BY_ROW),
-    "persistent": Entry("persistent_move", "cat", lambda r, i: ([r(n, 7) for n in (50, 3, 64)], 0), PERSISTENT),
+    "persistent": Entry("persistent_move", "cat", lambda r, i: ([r(7, n) for n in (50, 3, 64)], 1), PERSISTENT),
     "persistent_vectors": Entry("persistent_move", "repeat", lambda r, i: (r(5, 40), (3, 3)), PERSISTENT),
     "atomic_tiles": Entry("flat_move+tiled_atomic_scatter", "index_add", rows(7, 30, 47), ROW_TILES),
     "atomic_tiles_in_scratch": Entry(

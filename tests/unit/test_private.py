@@ -115,6 +115,6 @@ def test_without_tritons_quick_launch_its_ordinary_one_is_used(monkeypatch):
     monkeypatch.setattr(private, "relauncher", lambda *_: None)
     monkeypatch.setattr(loader, "LOADED", {})
     source = rand(9, 40)
-    with profile(), served():
+    with profile(driver=None), served():
         assert_same(restride.repeat(source, 2, 3), source.repeat(2, 3))
     assert [kernel.by_address for kernel in loader.LOADED.values()] == [False]

@@ -126,11 +126,12 @@ def _gather_reduce(
         raise ValueError(f"argument 'reduce' must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduce!r}")
     if x.dtype not in FLOATS:
         raise TypeError(f"argument 'x' must be float16, bfloat16, float32 or float64, not {x.dtype}")
-    if x.dim() == 0:
+    if not (shape := x.shape):
         raise ValueError("argument 'x' must have an axis of rows, and is 0-d")
+    device = x.device
     for name, tensor in (("source", source), ("target", target), ("weight", weight)):
-        if tensor is not None and tensor.device != x.device:
-            raise ValueError(f"argument {name!r} is on {tensor.device}, and 'x' is on {x.device}")
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"argument {name!r} is on {tensor.device}, and 'x' is on {device}")
     _require_ids("target", target)
     edges = target.shape[0]
     if source is None:
@@ -138,9 +139,9 @@ def _gather_reduce(
     else:
         _require_ids("source", source)
         _require_edges("source", source, edges)
-        if not private.holds(x.shape[0] < INT32_LIMIT):
-            raise ValueError(f"argument 'x' must have fewer than 2**31 rows, not {x.shape[0]}")
-    _require_size("source", source_sorted, edges, x.shape[0], "the number of rows of 'x'")
+        if not private.holds(shape[0] < INT32_LIMIT):
+            raise ValueError(f"argument 'x' must have fewer than 2**31 rows, not {shape[0]}")
+    _require_size("source", source_sorted, edges, shape[0], "the number of rows of 'x'")
     _require_size("target", target_sorted, edges, size, "'size'")
 
     factors = [Factor("edge" if source is None else "source", x)]
@@ -149,11 +150,11 @@ def _gather_reduce(
     reduce = REDUCTIONS[REDUCTIONS.index(reduce)]  # a subclass of str may print as anything
     target_sorted = _segments(target, size) if target_sorted is None else target_sorted
     graph = Graph(target_sorted, source if source_sorted is None else source_sorted, source_sorted is not None, edges)
-    return contract(graph, Form("target", (size, *x.shape[1:]), x.dtype), factors, reduce=reduce)
+    return contract(graph, Form("target", (size, *shape[1:]), x.dtype), factors, reduce=reduce)
 
 
 def _fitting_weight(weight: Tensor, x: Tensor, edges: int) -> Tensor:
-    if weight.dim() == 0 or weight.dim() > x.dim() or weight.shape[1:] != x.shape[1 : weight.dim()]:
+    if (rank := weight.dim()) != 1 and not (1 < rank <= x.dim() and weight.shape[1:] == x.shape[1:rank]):
         expected = " or ".join(str([edges, *x.shape[1:end]]) for end in range(1, x.dim() + 1))
         raise ValueError(f"argument 'weight' must have the shape {expected}, not {list(weight.shape)}")
     _require_edges("weight", weight, edges)

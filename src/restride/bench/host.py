@@ -107,7 +107,7 @@ def new_shapes(name: str, count: int = SHAPES) -> ShapesResult:
 
 
 def growth(count: int = MANY_SHAPES) -> dict[str, int]:
-    """The bytes that so many new shapes leave behind, once a tenth as many have settled the allocator."""
+    """The bytes that so many new shapes leave behind, once as many others have loaded the kernels."""
     table, index, chance = _tokens(width=64), ids(TOKENS // 2, TOKENS), random.Random(0)
     module = torch.get_device_module(device())
 
@@ -119,7 +119,7 @@ def growth(count: int = MANY_SHAPES) -> dict[str, int]:
         return resident, module.memory_reserved()
 
     with switched_on():
-        before, later = after(count // 10), after(count)
+        before, later = after(count), after(count)
     return {"shapes": count, "host_bytes": later[0] - before[0], "device_bytes": later[1] - before[1]}
 
 

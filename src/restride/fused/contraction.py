@@ -10,6 +10,7 @@ its own tensor does. Near a given input, a mean or an extreme is a sum with cons
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -51,7 +52,7 @@ class _Options:
     source_is_sorted: bool
     edges: int
     result: Form
-    sides: Sequence[Side]
+    sides: tuple[Side, ...]
     factor_count: int  # the others are tests
     reduce: str
 
@@ -67,11 +68,11 @@ def contract(
     if result.side == "source" and not graph.source_is_sorted:
         graph = graph._replace(source=steps.sort(cast(Tensor, graph.source), result.shape[0]), source_is_sorted=True)
     sides, tensors = zip(*factors, *tests, strict=True)
-    ids = (one for one in graph[:2] if one is not None)
-    if not (is_tracked(tensors) or (private.may_be_transforming() and is_transformed(ids))):
-        return _launch(graph, result, factors, tests, reduce)
+    transforming = private.may_be_transforming()
+    if not (is_tracked(tensors) or (transforming and is_transformed(ids for ids in graph[:2] if ids is not None))):
+        return _launch(graph, result, sides, tensors, len(tests), reduce)
     options = _Options(graph.source_is_sorted, graph.edges, result, sides, len(factors), reduce)
-    function = _Contraction if private.may_be_transforming() else _Untransformed
+    function = _Contraction if transforming else _Untransformed
     return cast(Tensor, function.apply(options, graph.target, graph.source, *tensors))
 
 
@@ -83,15 +84,21 @@ def _of_operator(*args: Any) -> Tensor:
     return contract(graph, result, given[: len(given) - tested], given[len(given) - tested :], reduce or "sum")
 
 
-def _launch(graph: Graph, result: Form, factors: Sequence[Factor], tests: Sequence[Factor], reduce: str) -> Tensor:
-    sides, tensors = zip(*factors, *tests, strict=True)
-    near, kept, far, far_is_sorted = "target", graph.target, graph.source, graph.source_is_sorted
-    if result.side == "source":
-        near, kept, far, far_is_sorted = "source", cast(Tensor, far), kept, True
-    rows = ["entry" if side == "edge" else "key" if side == near else "neighbour" for side in sides]
-    neighbours = (far if "neighbour" in rows else None), far_is_sorted
-    into = [graph.edges, *result.shape], result.dtype, None if result.side == "edge" else reduce
-    return steps.contract(kept, *neighbours, list(tensors), " ".join(rows), len(tests), *into)
+def _launch(
+    graph: Graph, result: Form, sides: tuple[Side, ...], tensors: Sequence[Tensor], tested: int, reduce: str
+) -> Tensor:
+    (kept, far, far_is_sorted, edges), (side, shape, dtype) = graph, result
+    if side == "source":
+        kept, far, far_is_sorted = cast(Tensor, far), kept, True
+    rows, into = _rows(sides, side), None if side == "edge" else reduce
+    far = far if "neighbour" in rows else None
+    return steps.contract(kept, far, far_is_sorted, list(tensors), rows, tested, [edges, *shape], dtype, into)
+
+
+@cache
+def _rows(sides: tuple[Side, ...], result: Side) -> str:
+    near = "source" if result == "source" else "target"
+    return " ".join("entry" if side == "edge" else "key" if side == near else "neighbour" for side in sides)
 
 
 class _Contraction(torch.autograd.Function):
@@ -99,8 +106,10 @@ class _Contraction(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
-        graph, factors, tests = inputs[0].parts(*inputs[1:])
-        return _launch(graph, inputs[0].result, factors, tests, inputs[0].reduce)
+        options, target, source, *tensors = inputs
+        tested = len(tensors) - options.factor_count
+        graph = Graph(target, source, options.source_is_sorted, options.edges)
+        return _launch(graph, options.result, options.sides, tensors, tested, options.reduce)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -119,9 +119,11 @@ def serve(request: Request, pytorch: Callable[..., Tensor], strict: bool) -> Ten
 
 def require_plain(tensors: Iterable[Tensor | None]) -> None:
     """The dispatcher keeps other kinds of tensor from the overrides; a direct call has to look."""
-    for tensor in (tensor for tensor in tensors if tensor is not None):
-        is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        is_wrapper = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if is_wrapper or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             raise Unsupported("direct calls take dense tensors, not sparse, quantized, nested or wrapper ones")
 
 

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -71,9 +72,14 @@ class Pool:
                 return
             self._threads += 1
         try:
-            threading.Thread(target=self._tend, args=[IDLE_SECONDS], name="restride worker", daemon=True).start()
+            threading.Thread(target=self._tend_deafly, name="restride worker", daemon=True).start()
         except RuntimeError:  # as Python exits
             self._tend(0)
+
+    def _tend_deafly(self) -> None:
+        """A Ctrl-C that came to this thread would not wake the main one."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        self._tend(IDLE_SECONDS)
 
     def _tend(self, patience: float) -> None:
         with contextlib.ExitStack() as stack:

@@ -43,10 +43,11 @@ def flat_steps(node: Concat, backend: Backend) -> Iterator[Step]:
     lanes, rule = unit // target.dtype.size, backend.vectors if unit == VECTOR_BYTES else backend.scalars
     tiling = Tiling((0, 1), (2,), threads(backend, rule) * rule.depth, lanes, rule.warps, peeled=lanes == 1)
     reach = node.rows * largest(node.width, node.max_pitch) // target.dtype.size
-    starts, pitches = ([value // unit for value in (*own, *[0] * most)] for own in (node.starts, node.pitches))
+    starts = [start // unit for start in node.starts] + [width] * most  # a piece to spare starts past the end
+    pitches = [pitch // unit for pitch in node.pitches] + [0] * most
     is_whole = node.inputs <= most
     for first in (0,) if is_whole else range(0, node.inputs, most):
-        end = width if first + most >= node.inputs else starts[first + most]
+        end = width if is_whole else starts[first + most]
         if end == starts[first]:
             continue
         space = Node((node.rows, end - starts[first], lanes))
@@ -78,11 +79,14 @@ def flat_concat(
     unit, lane = tile.rows(), tile.columns()
     inside = tile.has_row(unit)
     row, column = tile.coordinate(0, unit).to(tile.offset_type), tile.coordinate(1, unit)
-    pointers = pieces[0] + (row * pitches[0] + column) * tile.width
+    # Choosing a piece's corner and pitch takes fewer instructions than working out an address in each piece.
+    corner, pitch = tl.broadcast_to(pieces[0], (tile.height, 1)), tl.broadcast_to(pitches[0], (tile.height, 1))
     for n in tl.static_range(1, len(pieces)):
-        if n < count:
-            own = pieces[n] - starts[n].to(tile.offset_type) * tile.width + (row * pitches[n] + column) * tile.width
-            pointers = tl.where(column >= starts[n], own, pointers)
+        if n < (count if n > 1 else 2):  # without a branch, the second spares each unit a copy of the first
+            is_later = column >= starts[n]
+            corner = tl.where(is_later, pieces[n] - starts[n].to(tile.offset_type) * tile.width, corner)
+            pitch = tl.where(is_later, pitches[n], pitch)
+    pointers = corner + (row * pitch + column) * tile.width
     values = tl.load(tl.multiple_of(pointers + lane, [ALIGNMENT, ALIGNMENT]), mask=inside)
     place = unit.to(tile.offset_type) if first is None else row * width + first + column
     tl.store(target + (place * tile.width + lane), values, mask=inside)
