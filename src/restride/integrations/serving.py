@@ -71,8 +71,9 @@ def _by_python(request: Request, args: Sequence[Any], config: Config, pytorch: P
         rerun = pytorch and Rerun(partial(_repeated, request), pytorch, request.args, request.kwargs, call.out)
         launch = partial(record.served, call, launch, rerun)
     result = launch()
-    if call.is_repeatable and call.is_only_launches and config.has_fast_path and may_skip_python(request.settings):
-        fast_path.served(call.launcher, result) if fast_path.is_listening() else None
+    is_heard = config.has_fast_path and may_skip_python(request.settings) and fast_path.is_listening()
+    if is_heard and call.is_repeatable and call.is_only_launches:
+        fast_path.served(call.launcher, result)
     return result
 
 

@@ -41,15 +41,15 @@ class Loading:
     def __init__(self, launch: Launch, backend: Backend, device: torch.device) -> None:
         self._launch, self._backend, self._device, self._retries = launch, backend, device, Retries()
         self._by_worker: workers.Build | None = None
-        self._by_thread: Future[Loaded] | None = None
+        self._by_thread: Future[Loaded | None] | None = None
         self._is_new = True
 
     def start(self, wait: bool) -> None:
         if self._is_new:
             self._is_new, self._by_worker = False, _binary(self._launch, self._backend, self._device)
-        if build := self._by_worker:
-            build.hurry() if wait else None
-        elif not (wait or self._by_thread or self._backend.is_interpreted) and self._retries.is_due():
+        if (build := self._by_worker) and wait:
+            build.hurry()
+        if not (build or wait or self._by_thread or self._backend.is_interpreted) and self._retries.is_due():
             with contextlib.suppress(RuntimeError):  # as Python exits
                 self._by_thread = _thread().submit(self._compiled_unless_too_late)
 
@@ -66,13 +66,11 @@ class Loading:
         if (future := self._by_thread) and not (wait or future.done()):
             raise Pending(COMPILING)
         self._by_thread = None
-        return future.result() if future and not future.cancel() else self._compiled()
+        return (future.result() if future and not future.cancel() else None) or self._compiled()
 
-    def _compiled_unless_too_late(self) -> Loaded:
+    def _compiled_unless_too_late(self) -> Loaded | None:
         """Python waits for this thread's whole queue before it exits."""
-        if not threading.main_thread().is_alive():
-            raise Pending(COMPILING)
-        return self._compiled()
+        return self._compiled() if threading.main_thread().is_alive() else None
 
     def _compiled(self) -> Loaded:
         launch, backend, retries, started = self._launch, self._backend, self._retries, time.monotonic()

@@ -94,7 +94,10 @@ class Pool:
                     stack.close()
                 with self._lock:
                     self._unfinished -= 1
-                build.set_exception(OSError(outcome)) if isinstance(outcome, str) else build.set_result(outcome)
+                if isinstance(outcome, str):
+                    build.set_exception(OSError(outcome))
+                else:
+                    build.set_result(outcome)
 
     def _next(self, patience: float) -> Build | None:
         while True:
