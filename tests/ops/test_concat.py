@@ -50,6 +50,15 @@ def test_a_device_without_pointer_tables_takes_inputs_in_groups(layout):
         check_move(torch.cat, [LAYOUTS[layout](rand(3, n // 10 % 3 * 4)) for n in range(70)], 1)
 
 
+@pytest.mark.parametrize("count", [1, 2, 4, 5, 8, 9, 70])
+@pytest.mark.parametrize("steps", [(1,), (3,), (1, 3)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_a_large_stack_of_single_columns(dtype, steps, count):
+    columns = [rand(900, dtype=dtype)[1 :: steps[n % len(steps)]][:299] for n in range(count)]
+    with profile(min_stack_bytes=0):
+        check_move(torch.stack, columns, 1)
+
+
 @pytest.mark.parametrize("rows", [7, 8, 100])
 @pytest.mark.parametrize("most", [2, 30])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.complex128])

@@ -32,6 +32,12 @@ def unit_of(node: Concat, *wider: int) -> int:
     return next((size for size in wider if size > least and node.alignment >= size), least)
 
 
+def is_large_stack(node: Concat, unit: int, backend: Backend) -> bool:
+    """Of pieces that are one unit wide. Nothing in it is ragged, and it repays a kernel of its own."""
+    is_large = node.rows * node.width >= backend.thresholds.min_stack_bytes
+    return is_large and node.min_width == unit and node.width == unit * node.inputs
+
+
 def in_words(view: View, unit: int) -> View:
     return View(view.slot, word(min(unit, WIDEST_WORD)), (), unit, view.offset)
 
