@@ -89,7 +89,7 @@ class Pool:
                     worker = worker or stack.enter_context(_worker())
                     worker.send(build.task)
                     outcome = worker.recv()
-                except (OSError, EOFError) as error:
+                except Exception as error:  # or whoever waits for the build would do so for ever
                     outcome, worker = f"a worker failed: {error!r}", None
                     stack.close()
                 with self._lock:
