@@ -112,6 +112,7 @@ def test_the_schedules_are_in_the_files_that_are_named():
 
 
 def test_every_note_that_is_pointed_to_is_written_once():
-    text = "\n".join(path.read_text() for path in (*PAGES.values(), *(ROOT / "src").rglob("*.py")))
-    written = re.findall(r'^ *(?:""")?Note \[(.*)\]$', text, re.M)
+    sources = (*(ROOT / "src").rglob("*.py"), *(ROOT / "src/restride/csrc").iterdir())
+    text = "\n".join(path.read_text() for path in (*PAGES.values(), *sources))
+    written = re.findall(r'^ *(?:"""|// )?Note \[(.*)\]$', text, re.M)
     assert sorted(written) == sorted(set(re.findall(r"Note \[(.*?)\]", text)) - {"Name"})

@@ -146,6 +146,7 @@ def take_down() -> None:
 
 
 def forget() -> None:
+    _seeds.clear()
     if _library:
         _library.forget()
 

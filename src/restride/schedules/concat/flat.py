@@ -5,11 +5,13 @@ lines are written whole. With the starts [0, 3, 4], column 3 is the second piece
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import triton.language as tl
 
 from restride.backends.profile import Backend
 from restride.codegen import Coordinates, Step, Tiling, kernel
+from restride.ir.arithmetic import INT32_LIMIT
 from restride.ir.dtypes import word
 from restride.ir.nodes import Concat, Node
 from restride.ir.simplify import WIDEST_WORD
@@ -66,7 +68,8 @@ def flat_steps(node: Concat, backend: Backend) -> Iterator[Step]:
             ALIGNMENT=unit,
             **({} if is_whole else {"first": starts[first], "width": width}),
         )
-        yield persistent_tiling(step, backend, wide=True) or step
+        persistent = persistent_tiling(step, backend)
+        yield replace(persistent, reach=largest(reach, INT32_LIMIT)) if persistent else step  # 64-bit offsets
 
 
 @kernel

@@ -20,7 +20,7 @@ def persistent_move(node: Move, backend: Backend) -> Step | None:
     return persistent_tiling(move_step("", *flat(node, backend, peeled=True), backend), backend)
 
 
-def persistent_tiling(step: Step, backend: Backend, wide: bool = False) -> Step | None:
+def persistent_tiling(step: Step, backend: Backend) -> Step | None:
     """Of a flat step."""
     if not (most := backend.preferences.persistent_block):
         return None
@@ -29,4 +29,4 @@ def persistent_tiling(step: Step, backend: Backend, wide: bool = False) -> Step 
     block = min(max(share, backend.warp_size, tiling.width), most)
     warps = min(max(block // (backend.warp_size * tiling.width), 1), backend.max_warps)
     tiling = tiling._replace(height=max(block // tiling.width, 1), warps=warps)
-    return replace(step, tiling=tiling, alias="persistent_move", wide=wide)
+    return replace(step, tiling=tiling, alias="persistent_move")
