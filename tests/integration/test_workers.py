@@ -19,6 +19,7 @@ from test_faults import forked
 
 import restride
 from restride.backends import shipped
+from restride.integrations import registration
 from restride.runtime import building, code_cache, fast_path, files, loader, workers
 
 # It notes that it ran, waits to be let go, and then copies a library that was built before.
@@ -80,6 +81,22 @@ def beside_threads():
     assert not any(future.exception() for future in running)
 
 
+def halfway():
+    """Another thread's call may come when the routes are up, and have yet to learn the settings."""
+    switch, seen = registration._switch, []
+
+    def with_a_call(*args, **kwargs):
+        with restride.record() as calls:
+            rand(3).flip(0)
+        seen.append("flip" in calls)
+        switch(*args, **kwargs)
+
+    begin()
+    with mock.patch.object(registration, "_switch", with_a_call):
+        finish()
+    assert seen == [True]
+
+
 def interrupted():
     os.setpgid(0, 0)
     begin()
@@ -124,7 +141,7 @@ def scene(tmp_path):
     (tmp_path / "go").touch()
 
 
-@pytest.mark.parametrize("function", [beside_threads, interrupted, in_a_forked_child, eight_ranks])
+@pytest.mark.parametrize("function", [beside_threads, halfway, interrupted, in_a_forked_child, eight_ranks])
 def test_the_fast_path_is_built_once_and_put_up_in_mid_run(function, scene):
     assert len(scene(function)) == 1
 

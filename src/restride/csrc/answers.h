@@ -50,8 +50,8 @@ class Answers {
   struct Form {
     std::vector<int64_t> words;
     std::vector<Entry> entries;
-    mutable std::atomic<size_t> last =
-        0;  // where a search begins: a step makes its calls in the order in which they were first met
+    // Where a search begins: a step makes its calls in the order in which they were first met.
+    mutable std::atomic<size_t> last = 0;
   };
 
   std::unordered_map<uint64_t, std::shared_ptr<const Form>> forms;

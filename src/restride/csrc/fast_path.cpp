@@ -58,7 +58,7 @@ void begin_switch() { switches |= 1; }
 
 // What is remembered holds only among calls with the same seed.
 void end_switch(const bool* used, uint64_t seed) {
-  for (auto& route : routes) route.seed.store(*used++ ? seed : 0, std::memory_order_release);
+  for (auto& route : routes) route.set_seed(*used++ ? seed : 0);
   ++switches;
 }
 

@@ -52,6 +52,7 @@ thread_local bool is_passing = false;  // the next call comes from Python's kern
 // route by that.
 class Route {
   static constexpr size_t BUCKETS = 509;
+  static constexpr uint64_t UNSET = -1;
   static inline std::atomic<const Route*> buckets[BUCKETS];
 
   const c10::OperatorHandle op;
@@ -64,15 +65,16 @@ class Route {
   const c10::SafeKernelFunction original{find_beneath(), "", nullptr};  // which spares a walk through cold memory
   const Route* const next = bucket(functor()).load();
   const Layer* own;
+  // Stands for the settings. It is 0 if the fast path is idle here, and until it is set every call is for Python.
+  std::atomic<uint64_t> seed = UNSET;
   c10::RegistrationHandleRAII registration = put_up();
 
  public:
-  std::atomic<uint64_t> seed = 0;  // stands for the settings; 0 if the fast path is idle here
-
   // Python's kernel must be on top.
   Route(const c10::OperatorHandle& op, c10::DispatchKey key) : op(op), key(key) {}
   ~Route() { bucket(functor()) = next; }  // so the last must go first
 
+  void set_seed(uint64_t settings) { seed = settings; }
   bool is_covered() const { return top() != own; }
 
  private:
@@ -143,7 +145,7 @@ class Route {
     for (size_t number = is_concat; is_described && number < arguments; ++number)
       is_described = describe(given[number], call);
     if (!Py_IsInitialized()) return pass_at_exit(keys, stack, is_described && !is_tracked(call.tensors));
-    if (!is_described) return ask_python(keys, stack, nullptr);
+    if (!is_described || current == UNSET) return ask_python(keys, stack, nullptr);
     if (call.is_named) return beneath().callBoxed(op, keys, &stack);  // PyTorch lets none out of a Python kernel
     if (is_above_autograd) call.add_bool(is_tracked(call.tensors));
 

@@ -101,7 +101,7 @@ def served(ran: launcher.Launcher, result: Tensor) -> None:
 
 
 def put_up(place: Place) -> None:
-    """An idle route, in front of the override that is on top there."""
+    """A route in front of the override that is on top there. It passes every call to that until the next switch."""
     name, _, form = place[0].partition(".")
     cast(ctypes.PyDLL, _library).put_up(f"aten::{name}".encode(), form.encode(), place[1].encode())
     _places[:] = [*(None if other == place else other for other in _places), place]
