@@ -1,6 +1,7 @@
 """The fast path serves shapes that it has never seen, by every way in, and launches what Python would."""
 
 import contextlib
+import os
 import random
 from unittest import mock
 
@@ -8,13 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from catalogue import CATALOGUE, FUSED
-from harness import DEVICE, assert_same, forget_plans, ids, profile, rand
+from harness import DEVICE, LAYOUTS, WRITABLE, assert_same, forget_plans, ids, outcome, profile, rand
 from stand_in_driver import driving
 from test_fast_path import asked
 from torch.utils._pytree import tree_leaves
 
 import restride
 from restride.integrations import serving
+from restride.integrations.twins import twin
 from restride.runtime import fast_path, launcher
 from restride.runtime.call import Call
 
@@ -167,7 +169,7 @@ def test_the_fast_path_launches_what_python_would_at_drawn_sizes(driver, monkeyp
         jobs.append(call.launcher.job)
         return call._reserved[0]
 
-    def outcome(entry, arguments, may_skip):
+    def called(entry, arguments, may_skip):
         jobs.clear(), driver.launched.clear()
         with mock.patch.object(serving, "may_skip_python", lambda _: may_skip), restride.use(min_bytes=0):
             return entry.function(*arguments)
@@ -182,10 +184,10 @@ def test_the_fast_path_launches_what_python_would_at_drawn_sizes(driver, monkeyp
         with profile(**entry.limits):
             for attempt in range(8):
                 with contextlib.suppress(RuntimeError, ValueError, IndexError):  # other sizes may make it invalid
-                    got = outcome(entry, arguments := resized(entry, chance, 1 + attempt // 2), True)
+                    got = called(entry, arguments := resized(entry, chance, 1 + attempt // 2), True)
                     if launched := list(driver.launched) * (not jobs):
                         with python_only():
-                            want = outcome(entry, arguments, False)
+                            want = called(entry, arguments, False)
                         assert_same_launches(launched, jobs, got, want)
                         compared.add(name)
     assert len(compared) > 0.9 * len(entries), entries.keys() - compared
@@ -210,3 +212,51 @@ def assert_same_launches(launched, jobs, got, want):
         assert (kernel, programs, scalars) == (launch.kernel, launch.programs, launch.scalars)
         for address, (slot, offset) in zip(pointers, launch.pointers, strict=True):
             assert starts.setdefault((number, slot), address - offset) == address - offset
+
+
+def drawn_call(chance):
+    """A name and arguments, which are small, in any layout, and often wrong."""
+
+    def shape():
+        return [chance.choice([0, 1, 2, 2, 3, 3, 4, 4]) for _ in range(2)]
+
+    def near(lengths):
+        return [length + (chance.random() < 0.05) for length in lengths]
+
+    def tensor(lengths):
+        return LAYOUTS[chance.choice([*["contiguous"] * 6, *WRITABLE])](whole(*lengths))
+
+    x, dim, count = tensor(own := shape()), chance.choice([0, 1, 1, -1, 2]), chance.randrange(5)
+    sent = [count if axis == dim % 2 else length for axis, length in enumerate(own)]
+    few, amounts = ids(1, count), [chance.randrange(-1, 3) for _ in range(2)]
+    calls = {
+        "index_select": lambda: (x, dim, few),
+        "gather": lambda: (x, dim, ids(1, *near(sent))),
+        "index_add": lambda: (x, dim, few, tensor(near(sent))),
+        "index_fill": lambda: (x, dim, few, chance.randrange(2)),
+        "scatter_add": lambda: (x, dim, ids(1, *near(sent)), tensor(sent)),
+        "put": lambda: (x, ids(1, *near(sent)), tensor(chance.choice([sent, sent[::-1]])), True),
+        "index": lambda: (x, [whole(*near(own[: chance.choice([1, 2])])) > 0]),
+        "masked_scatter": lambda: (x, whole(*near(own)) > 0, tensor([6, 5])),
+        "roll": lambda: (x, amounts[:1], chance.choice([[], [dim]])),
+        "repeat": lambda: (x, amounts),
+        "pad": lambda: (x, amounts, chance.choice(["constant", "reflect"])),
+        "cat": lambda: ([tensor(near(one)) for one in (own, sent) * chance.choice([1, 2, 5])], dim),
+    }
+    return (name := chance.choice(list(calls))), calls[name]()
+
+
+def test_no_answer_serves_a_call_that_it_does_not_hold_for():
+    chance, by_python, in_all = random.Random(0), launcher.launch_count, fast_path.launch_count()
+    for _ in range(int(os.environ.get("SEEDS", "1")) * 800):
+        name, arguments = drawn_call(chance)
+        if name != "cat" and not arguments[0].numel():
+            continue  # an id for an empty axis may end a GPU's context
+        want = outcome(twin(name), *arguments)
+        with restride.use(min_bytes=0):
+            got = outcome(chance.choice([twin(name), getattr(restride, name)]), *arguments)
+        if isinstance(want, Exception):
+            assert type(got) is type(want), (name, arguments)
+        else:
+            assert_same(got, want)
+    assert fast_path.launch_count() - in_all > 100 + launcher.launch_count - by_python

@@ -35,7 +35,8 @@ class Driver:
         values = [ctypes.c_int64.from_address(rest[-2][n]).value for n in range(len(bound.pointers + bound.scalars))]
         self.launched.append((bound.kernel, programs, values))
         if self.runs:
-            firsts = (torch.frombuffer((ctypes.c_byte * 1).from_address(v or 16), dtype=torch.uint8) for v in values)
+            places = ((ctypes.c_byte * 1).from_address(v) if v else bytearray(1) for v in values)  # 0 if empty
+            firsts = (torch.frombuffer(place, dtype=torch.uint8) for place in places)
             pointers = [loader.pointer(next(firsts), 0, dtype) for dtype in bound.kernel.types]
             run(programs, *pointers, *values[len(pointers) :])
         return 0
