@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from harness import DEVICE, forget_plans
 
-from restride.runtime import loader, private
+from restride.runtime import fast_path, loader, private
 
 
 class Driver:
@@ -48,6 +48,7 @@ DRIVER, LOADED = Driver(), {}  # the fast path keeps their addresses
 @contextlib.contextmanager
 def driving():
     """The fast path makes launches in the block, as it does on a GPU anyway."""
+    assert fast_path.is_open()  # or the first call would open it, and so go unheard
     forget_plans()
     with contextlib.ExitStack() as stack:
         if DEVICE == "cpu":
