@@ -180,7 +180,7 @@ class _Contraction(torch.autograd.Function):
 
 
 class _Untransformed(_Contraction):
-    """The same in the form that `torch.func` does not take, and that spares `apply` a third of its time."""
+    """The same in the form that `torch.func` does not take, for which `apply` need not bind its arguments."""
 
     setup_context = torch.autograd.Function.setup_context
 

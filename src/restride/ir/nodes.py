@@ -17,6 +17,7 @@ AnyNode = TypeVar("AnyNode", bound="Node")
 # What a source's coordinate on the indexed axis is, for an entry that is visited in sorted order.
 Row = Literal["entry", "position", "key", "neighbour"]
 
+LISTED_PIECES = 8  # whose starts and pitches any `Concat` knows
 DATA_FIELDS = ("target", "source", "sources", "base", "outputs")
 VIEW_FIELDS = (*DATA_FIELDS, "mask", "indices")
 

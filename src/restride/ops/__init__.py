@@ -36,13 +36,13 @@ class Operator(NamedTuple):
     translate: Callable[..., Arguments] | None = None  # comes first, where the overload's name is an argument
 
     # For the drop-in alone. These take any `Layout` too.
-    input_count: Callable[..., int] = _never  # of a concat
+    input_count: Callable[..., int] = lambda *_: 0  # of a concat
     stays_in_python: Callable[..., bool] = _never  # or may come back there, as a number that changes does
-    discount: Callable[..., int] = _always  # divides the fast path's threshold, where PyTorch is slow even when small
+    discount: Callable[..., int] = lambda *_: 1  # divides the fast path's threshold, where PyTorch is slow when small
     must_repeat: Callable[..., bool] = _never  # bit for bit, in any mode
     is_unordered: Callable[..., bool] = _never  # in PyTorch, which in deterministic mode then sorts or refuses
     refusal: Callable[..., str | None] | None = None  # why a call stays PyTorch's whatever its size
-    replanning: Callable[..., int] = _never  # how many times `min_bytes` it must be after `adapt` has changed it
+    replanning: Callable[..., int] = lambda *_: 0  # how many times `min_bytes` it must be after `adapt` has changed it
     above_autograd: tuple[str, ...] = ()  # overloads that may need a derivative of ours; see Note [Own derivatives]
     is_composite: bool = False  # PyTorch has none for them
     has_inexact_gradient: Callable[..., bool] = _never  # in PyTorch

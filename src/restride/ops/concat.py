@@ -13,7 +13,7 @@ import torch
 
 from restride.errors import Invalid, Unsupported
 from restride.ir.arithmetic import dense_strides, power_dividing
-from restride.ir.nodes import Concat, Copy, Fill, Node, Stack
+from restride.ir.nodes import LISTED_PIECES, Concat, Copy, Fill, Node, Stack
 from restride.ir.views import VECTOR_BYTES
 from restride.ops import pieces
 from restride.ops.layouts import channels_last_order, is_contiguous, looks_channels_last
@@ -35,7 +35,7 @@ def cat(
 
 def summarized(out: Operand | None, tables: bool, inputs: list[Operand], dim: int = 0) -> list[Any]:
     """`cat`'s arguments. Without `tables`, every piece is listed."""
-    summary = pieces.summarize(inputs, dim, pieces.LISTED if tables else max(len(inputs), pieces.LISTED))
+    summary = pieces.summarize(inputs, dim, LISTED_PIECES if tables else max(len(inputs), LISTED_PIECES))
     if _result(out, inputs[0], dim, pieces.parsed(summary)[0], tables):
         inputs = [inputs[0]._replace(excess=pieces.UNKNOWN)]
     return [inputs, dim, summary, tables]

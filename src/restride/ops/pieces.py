@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from restride.ir.nodes import LISTED_PIECES
 from restride.ir.views import VECTOR_BYTES
 from restride.ops.layouts import channels_last_order, looks_channels_last
 from restride.ops.operand import Operand
 
-LISTED = 8  # pieces
 UNKNOWN = -1  # the excess of a first input that stands for all
 
 MIXED, STRIDED, MATRICES = range(3)  # inputs that differ in more than a length; that do not; that are all pieces too
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
     is_matrix: bool
 
 
-def summarize(inputs: Sequence[Operand], dim: int, listed: int = LISTED) -> list[int]:
+def summarize(inputs: Sequence[Operand], dim: int, listed: int = LISTED_PIECES) -> list[int]:
     """A `Summary`, and then so many starts, and as many pitches."""
     summary = Summary(len(inputs), sum([source.nbytes for source in inputs]))
     if not _are_alike(inputs, dim):

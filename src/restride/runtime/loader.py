@@ -126,8 +126,12 @@ def pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
 def warmed_up(kernel: Kernel, scalars: Sequence[int], asserts: bool) -> tuple[Any, dict[str, Any], Any]:
     """The function, the options of its launches, and what Triton has compiled of it for the current device."""
     function = _function(kernel)
-    options = {"num_warps": kernel.warps, **private.compile_options(function, asserts)}
+    options = _options(kernel, function, asserts)
     return function, options, compiling.warmed_up(function, kernel.types, kernel.aligned, scalars, options)
+
+
+def _options(kernel: Kernel, function: Any, asserts: bool) -> dict[str, Any]:
+    return {"num_warps": kernel.warps, **private.compile_options(function, asserts)}
 
 
 @cache
@@ -142,8 +146,10 @@ def _binary(launch: Launch, backend: Backend, device: torch.device) -> workers.B
     import triton
 
     kernel, driver = launch.kernel, driver_of(backend)
-    options = {"num_warps": kernel.warps, **private.compile_options(SimpleNamespace(), backend.device_asserts)}
-    if not driver or kernel.function or backend.is_interpreted or (backend.device_asserts and "debug" not in options):
+    if not driver or kernel.function or backend.is_interpreted:
+        return None
+    options = _options(kernel, SimpleNamespace(), backend.device_asserts)
+    if backend.device_asserts and "debug" not in options:  # an old Triton takes that from the function
         return None
     variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith("TRITON_")}
     variables |= backend.toolchain.compile_environment

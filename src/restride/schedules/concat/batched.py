@@ -13,10 +13,9 @@ import triton.language as tl
 
 from restride.codegen import Coordinates, Step, Tiling, kernel
 from restride.codegen.specializer import KernelSource
-from restride.ir.arithmetic import power_below
 from restride.ir.nodes import Concat, Node
 from restride.ir.views import VECTOR_BYTES
-from restride.schedules.concat.flat import in_words, unit_of
+from restride.schedules.concat.flat import in_words, unit_of, with_table
 from restride.schedules.plan import Plan
 from restride.schedules.tiles import threads
 from restride.symbolic.tracer import largest
@@ -28,7 +27,7 @@ def batched_step(plan: Plan, node: Concat) -> Step:
     unit = unit_of(node, VECTOR_BYTES)
     step = _step(batched_concat, plan, node, unit, plan.backend.tiles.batched_concat.depth, 0)
     reach = node.rows * largest(node.width, node.max_pitch) // unit * step.tiling.width
-    return replace(step, reach=reach).given(width=node.width // unit)
+    return replace(step, reach=reach).given(target=in_words(node.target, unit), width=node.width // unit)
 
 
 def strided_step(plan: Plan, node: Concat) -> Step:
@@ -41,12 +40,11 @@ def strided_step(plan: Plan, node: Concat) -> Step:
 
 
 def _step(source: KernelSource, plan: Plan, node: Concat, unit: int, depth: int, strides: int) -> Step:
-    rule, target = plan.backend.tiles.batched_concat, in_words(node.target, unit)
-    height, lanes = threads(plan.backend, rule) * depth, unit // target.dtype.size
+    rule = plan.backend.tiles.batched_concat
+    height, lanes = threads(plan.backend, rule) * depth, unit // in_words(node.target, unit).dtype.size
     tiles = node.rows * node.width // (height * unit) + node.inputs
     step = Step(source, Node((tiles * height, lanes)), Tiling((0,), (1,), height, lanes, rule.warps))
-    table = {"table": plan.table(node.inputs, strides), "count": node.inputs, "first_step": power_below(node.inputs)}
-    return step.given(**table, target=target, rows=node.rows, UNIT=unit)
+    return with_table(step, plan, node, unit, strides)
 
 
 @kernel

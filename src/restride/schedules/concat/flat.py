@@ -11,21 +11,21 @@ import triton.language as tl
 
 from restride.backends.profile import Backend
 from restride.codegen import Coordinates, Step, Tiling, kernel
-from restride.ir.arithmetic import INT32_LIMIT
+from restride.ir.arithmetic import INT32_LIMIT, power_below
 from restride.ir.dtypes import word
-from restride.ir.nodes import Concat, Node
+from restride.ir.nodes import LISTED_PIECES, Concat, Node
 from restride.ir.simplify import WIDEST_WORD
 from restride.ir.views import VECTOR_BYTES, View
 from restride.schedules.copy.persistent import persistent_tiling
+from restride.schedules.plan import Plan
 from restride.schedules.tiles import threads
 from restride.symbolic.tracer import largest, smallest
 
-MAX_ARGUMENTS = 8  # as many as a summary lists
 SHORT_WORD = 4  # bytes; narrower units leave too few instructions for each
 
 
 def most_arguments(backend: Backend) -> int:
-    return min(backend.max_pointer_inputs, MAX_ARGUMENTS)
+    return min(backend.max_pointer_inputs, LISTED_PIECES)
 
 
 def unit_of(node: Concat, *wider: int) -> int:
@@ -42,6 +42,12 @@ def is_large_stack(node: Concat, unit: int, backend: Backend) -> bool:
 
 def in_words(view: View, unit: int) -> View:
     return View(view.slot, word(min(unit, WIDEST_WORD)), (), unit, view.offset)
+
+
+def with_table(step: Step, plan: Plan, node: Concat, unit: int, strides: int = 0) -> Step:
+    """With what a kernel needs to search a table for its pieces."""
+    table = plan.table(node.inputs, strides)
+    return step.given(table=table, count=node.inputs, first_step=power_below(node.inputs), rows=node.rows, UNIT=unit)
 
 
 def flat_steps(node: Concat, backend: Backend) -> Iterator[Step]:

@@ -8,10 +8,10 @@ import triton.language as tl
 
 from restride.codegen import Coordinates, Step, Tiling, kernel
 from restride.codegen.helpers import count_below, load_scattered, multiple_of
-from restride.ir.arithmetic import ceil_div, power_below
+from restride.ir.arithmetic import ceil_div
 from restride.ir.nodes import Concat, Node
 from restride.ir.views import VECTOR_BYTES
-from restride.schedules.concat.flat import SHORT_WORD, in_words, is_large_stack, most_arguments, unit_of
+from restride.schedules.concat.flat import SHORT_WORD, in_words, is_large_stack, most_arguments, unit_of, with_table
 from restride.schedules.plan import Plan
 from restride.schedules.tiles import covering_width, threads
 from restride.symbolic.tracer import largest
@@ -35,15 +35,11 @@ def interleaved_step(plan: Plan, node: Concat) -> Step | None:
     blocks = ceil_div(width, across)
     space = Node((ceil_div(node.rows, folds * height) * blocks * height, across))
     reach = (node.rows + folds * height) * largest(node.width, node.max_pitch) // unit + across
-    return Step(interleaved_concat, space, Tiling((0,), (1,), height, across, rule.warps), reach=reach).given(
+    step = Step(interleaved_concat, space, Tiling((0,), (1,), height, across, rule.warps), reach=reach)
+    return with_table(step, plan, node, unit).given(
         target=in_words(node.target, unit),
-        table=plan.table(node.inputs),
-        count=node.inputs,
-        first_step=power_below(node.inputs),
-        rows=node.rows,
         width=width,
         blocks=blocks,
-        UNIT=unit,
         **({"MULTIPLE": 1 if width % vector else vector} if is_stack else {"folds": folds}),
     )
 
