@@ -28,8 +28,10 @@ from restride.errors import BadIndex
 
 MOVES = """gather take_along_dim index_select __getitem__ take masked_select masked_scatter index_fill index_copy
     cat stack vstack hstack dstack column_stack repeat tile repeat_interleave flip fliplr flipud rot90 roll
-    clone contiguous reshape constant_pad_nd pad embedding pixel_shuffle pixel_unshuffle channel_shuffle"""
+    clone contiguous reshape constant_pad_nd pad embedding pixel_shuffle pixel_unshuffle channel_shuffle
+    slice_scatter select_scatter diagonal_scatter select diagonal narrow unfold tril triu nonzero unique"""
 UPDATES = "index_add index_reduce scatter scatter_add scatter_reduce index_put put"
+SUMS = "embedding_bag _segment_reduce bincount"
 MAIN_DTYPES = {torch.float32, torch.bfloat16, torch.int64}
 KERNEL = "reached a kernel"
 
@@ -54,14 +56,14 @@ def copied(arguments):
 
 def result(function, arguments):
     args, kwargs = arguments
-    return [function(*args, **kwargs)]
+    return tree_leaves(function(*args, **kwargs))
 
 
 def gradients(function, arguments):
     inputs = [one for one in tree_leaves(arguments) if torch.is_tensor(one) and is_inexact(one)]
     for tensor in inputs:
         tensor.requires_grad_()
-    [output] = result(function, arguments)
+    output, *_ = result(function, arguments)
     if not output.requires_grad:
         return []
     grad = torch.randint(-4, 5, output.shape, generator=torch.Generator().manual_seed(0)).to(output)
@@ -115,7 +117,9 @@ def adds(op, sample):
     if name in ("index_put", "put"):
         return any(option is True for option in options)
     reductions = {option for option in options if isinstance(option, str)}
-    return name in ("index_add", "scatter_add") or (name in UPDATES.split() and bool(reductions - {"amax", "amin"}))
+    return name in ("index_add", "scatter_add", *SUMS.split()) or (
+        name in UPDATES.split() and bool(reductions - {"amax", "amin"})
+    )
 
 
 def content(sample):
@@ -140,7 +144,7 @@ def trials(op, dtypes):
 
 
 def main(options):
-    names = {*MOVES.split(), *UPDATES.split()}
+    names = {*MOVES.split(), *UPDATES.split(), *SUMS.split()}
     chosen = [op for op in op_db if short_name(op) in names]
     assert set(map(short_name, chosen)) == names
     counts, failed = {}, False

@@ -46,6 +46,14 @@ from restride.api.direct import (
 from restride.api.dropin import disable, enable, use
 from restride.api.explain import explain
 from restride.api.gather_reduce import Segments, gather_reduce
+from restride.api.groups import (
+    scatter_log_softmax,
+    scatter_logsumexp,
+    scatter_max,
+    scatter_min,
+    scatter_softmax,
+    scatter_std,
+)
 from restride.diagnostics.record import record
 
 __version__ = "0.1.0"
@@ -91,8 +99,14 @@ __all__ = [
     "scatter_",
     "scatter_add",
     "scatter_add_",
+    "scatter_log_softmax",
+    "scatter_logsumexp",
+    "scatter_max",
+    "scatter_min",
     "scatter_reduce",
     "scatter_reduce_",
+    "scatter_softmax",
+    "scatter_std",
     "take",
     "use",
     "vstack",

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from catalogue import CATALOGUE, FUSED
+from catalogue import CATALOGUE, FUSED, GROUPED
 from harness import profile, python, served
 from test_schedules import INDEXED, spoiled
 
@@ -24,10 +24,14 @@ def with_bad_ids(name, entry):
         if (arguments := entry.arguments())[position] is not None:
             arguments[position][:3] = torch.tensor([bound(arguments), -1, 2**32])
             yield arguments
+    if name.startswith(("bag_", "segment_")):
+        arguments = entry.arguments()
+        arguments[-1 if name.startswith("segment_") else 2][:3] = torch.tensor([2**32, -1, 41])
+        yield arguments
 
 
 def run_entries(part):
-    for name, entry in list((CATALOGUE | FUSED).items())[part::PARTS]:
+    for name, entry in list((CATALOGUE | FUSED | GROUPED).items())[part::PARTS]:
         torch.use_deterministic_algorithms(entry.deterministic)
         with profile(**entry.limits), restride.use(min_bytes=0), served():
             entry.function(*entry.arguments())

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from harness import check_move, check_sum, check_write, ids, profile, rand
+from torch.utils._pytree import tree_leaves
 
 import restride
 from restride.backends.profile import RowTiles, Tile
 from restride.integrations.twins import twin
 from restride.ops import OPERATORS
 
+aten = torch.ops.aten
 BF16, F32, I32, U8, BOOL = torch.bfloat16, torch.float32, torch.int32, torch.uint8, torch.bool
 NO_ATOMICS = {"atomic_types": frozenset()}
 SORTED = {**NO_ATOMICS, "max_index_scan_entries": 0, "max_pairwise_length": 0}
@@ -368,6 +372,85 @@ FUSED = {
     "fused_numbers": Entry(f"{KEPT}+permute_ids+edge_map", "gather_reduce", edges(9, 40, 12, (), 0)),
     "fused_segments": Entry(f"{KEPT}+edge_map+edge_dot", "gather_reduce", edges(None, 20, 6, (320,), 0, BF16)),
     "fused_unweighted": Entry(f"{KEPT}+edge_map", "gather_reduce", edges(None, 20, 6, (47,), None, F32, "amax")),
+}
+
+
+def trained(function):
+    """Both passes, for every float among the arguments."""
+
+    def both(*given):
+        leaves = [one.detach().requires_grad_(one.is_floating_point()) for one in given]
+        result = function(*leaves)
+        return result, *torch.autograd.grad(result, [one for one in leaves if one.requires_grad], result.detach())
+
+    return both
+
+
+def bags(mode, **options):
+    return trained(
+        lambda table, index, starts, *weights: F.embedding_bag(
+            index, table, starts, None, 2, False, mode, False, *weights, **options
+        )
+    )
+
+
+def starts(i, count, entries):
+    return torch.arange(count, device=i(1, 1).device) * (entries // count)
+
+
+class Call(NamedTuple):
+    """An entry that is any function. The schedules are those that no other has."""
+
+    schedule: str
+    function: Callable
+    build: Callable
+    limits: dict = {}  # noqa: RUF012
+    deterministic: bool = False
+    arguments = Entry.arguments
+
+
+def bagged(width, dtype=F32, weighted=False):
+    return lambda r, i: (r(9, width, dtype=dtype), i(9, 40), starts(i, 3, 40), *[r(40, dtype=dtype)] * weighted)
+
+
+def grouped(name, dtype=F32):
+    function = trained(lambda x, index: tree_leaves(getattr(restride, f"scatter_{name}")(x, index, 0, 3))[0])
+    return Call("", function, lambda r, i: (r(40, 8, dtype=dtype), i(3, 40)), SHORT_CHUNKS)
+
+
+def distinct(bound):
+    """Past the look at the ids' range, which a meta tensor has no values for."""
+
+    def function(index):
+        with mock.patch("restride.ops.counting._range", lambda _: (0, bound - 1)):
+            return torch._unique2(index, True, True, True)
+
+    return function
+
+
+GROUPED = {
+    "bag_sums": Call("check_offsets+segment_keys", bags("sum", padding_idx=2), bagged(128, BF16, weighted=True)),
+    "bag_means": Call("", bags("mean", padding_idx=2), bagged(5)),
+    "bag_maxima": Call("", bags("max", padding_idx=2), bagged(64), SHORT_CHUNKS),
+    "segment_minima": Call(
+        "",
+        lambda x, offsets: aten._segment_reduce_backward(
+            *[aten.segment_reduce(x, "min", offsets=offsets)] * 2, x, "min", offsets=offsets
+        ),
+        lambda r, i: (r(40, 4, dtype=torch.float16), starts(i, 4, 40)),
+    ),
+    "group_softmax": grouped("log_softmax", BF16),
+    "group_logsumexp": grouped("logsumexp"),
+    "group_std": grouped("std"),
+    "group_min": grouped("min"),
+    "distinct_marked": Call("number_ids", distinct(9), lambda r, i: (i(9, 70),)),
+    "distinct_sorted": Call("mark_runs", distinct(2**30), lambda r, i: (i(9, 70),)),
+    "nonzero": Call("nonzero", torch.nonzero, lambda r, i: (r(9, 40, dtype=BF16),)),
+    "inlaid": Call("", lambda x, part: x.slice_scatter(part, 1, 8, 24), lambda r, i: (r(9, 40), r(9, 16))),
+    "triangle": Call("banded_copy", torch.tril, lambda r, i: (r(9, 40, dtype=BF16),)),
+    "diagonal": Call("", torch.diagonal_scatter, lambda r, i: (r(5, 5, 3), r(3, 5))),
+    "columns": Call("overlap_sum", trained(lambda x: F.unfold(x, 2, 2, 1)), lambda r, i: (r(2, 3, 6, 5, dtype=BF16),)),
+    "frames": Call("", trained(lambda x: x.unfold(1, 4, 2)), lambda r, i: (r(3, 20),)),
 }
 
 # Too large to run everywhere. They are compiled, since a profile's largest tiles show only at such sizes.

@@ -14,7 +14,7 @@ from unittest import mock
 
 import triton
 from cards import CARDS
-from catalogue import BROADCASTS, CATALOGUE, FULL_SIZE, FUSED, broadcast
+from catalogue import BROADCASTS, CATALOGUE, FULL_SIZE, FUSED, GROUPED, broadcast
 from harness import planned
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -63,7 +63,7 @@ def main(options):
     if options.variant == "wide":
         step.INT32_LIMIT, base = 0, replace(base, max_programs=1)
     found, built = {}, set()
-    for number, (name, entry) in enumerate((FULL_SIZE | CATALOGUE | FUSED).items()):
+    for number, (name, entry) in enumerate((FULL_SIZE | CATALOGUE | FUSED | GROUPED).items()):
         if options.only and name not in options.only:
             continue
         kinds = BROADCASTS if options.everything else BROADCASTS[number % 4 :: 4]
@@ -71,7 +71,9 @@ def main(options):
         if not backend.float64 and "float64" in str(getattr(arguments[0], "dtype", "")):
             continue
         calls = (
-            [broadcast(entry, arguments, *kind) for kind in kinds] if options.variant == "broadcast" else [arguments]
+            [broadcast(entry, arguments, *kind) for kind in kinds]
+            if options.variant == "broadcast" and name not in GROUPED
+            else [arguments]
         )
         own = found[name] = {"built": [], "instructions": [], "shared_bytes": 0, "whole": True}
         for own_step, launch in (

@@ -104,7 +104,7 @@ def served(schedule=None):
         yield lines
     assert lines and not any(": pytorch" in line for line in lines), lines
     named = [name for line in lines for name in line.split(": ")[1].split("+")]
-    unlaunched = ("empty", "replaced", "compact")  # the last is left out where a mask chooses nothing
+    unlaunched = ("empty", "replaced", "compact", "nonzero")  # the last two are left out where a mask chooses nothing
     assert fast_path.launch_count() - before >= sum(name not in unlaunched for name in named)
     assert schedule is None or is_forced() or lines[-1].split(": ")[1] == schedule
 

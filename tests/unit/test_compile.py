@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 from cards import CARDS
-from catalogue import CATALOGUE, FUSED
+from catalogue import CATALOGUE, FUSED, GROUPED
 from harness import ROOT, python
 
 import restride
 
-SCHEDULES = {step for entry in (CATALOGUE | FUSED).values() for step in entry.schedule.split("+")}
+SCHEDULES = {step for entry in (CATALOGUE | FUSED | GROUPED).values() for step in entry.schedule.split("+") if step}
 VECTORISED = ["flat_vectors", "flat_gather_vectors", "rows", "blocked", "broadcast", "transposing", "batched_vectors"]
 VECTORISED += ["transposing_concat", "shared_memory_shared_index", "segments_dense", "segments_in_chunks"]
 VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padded_vectors", "packed_rows"]

@@ -12,7 +12,19 @@ import restride
 
 PACKAGE = Path(restride.__file__).parent
 ORDER = ["errors", "log", "symbolic", "ir", "backends", "ops", "codegen", "schedules", "compiler", "runtime"]
-ORDER += ["diagnostics", "integrations", "fused", "api", "restride", "bench", "tuner", "selftest", "cli", "__main__"]
+ORDER += [
+    "diagnostics",
+    "integrations",
+    "fused",
+    "api",
+    "torch_scatter",
+    "restride",
+    "bench",
+    "tuner",
+    "selftest",
+    "cli",
+    "__main__",
+]
 # What a layer must not know, though it lies beneath it.
 UNKNOWN = {
     **dict.fromkeys(("symbolic", "ir"), frozenset({"torch", "triton"})),

@@ -6,6 +6,7 @@ from textwrap import indent
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from restride.backends import detect
 from restride.codegen import Step
@@ -46,12 +47,13 @@ class _Explainer(Interceptor):
         operator, active = BY_OVERLOAD.get(overload), settings.active or settings.Settings()
         if operator is None or (operator.opt_in and operator.name not in active.operators):
             return None
-        return Request(operator, overload, args, kwargs, active)
+        is_sparse = any(isinstance(arg, Tensor) and arg.layout is not torch.strided for arg in args)
+        return Request(operator, overload, args, kwargs, active) if is_sparse or not operator.is_sparse else None
 
     def take(self, request: Request, function: Any) -> Any:
         name, written = request.operator.name, request.written
         try:
-            require_plain([*tensors_in(request.args), written])
+            require_plain([*tensors_in(request.arguments()), written])
             call, declined = self._decided(request)
         except Refused as refusal:
             self.lines.append(f"{name}: pytorch ({refusal})")
@@ -70,7 +72,8 @@ class _Explainer(Interceptor):
         for number, (step, launch) in enumerate(zip(steps, job.launches, strict=True), 1):
             self.lines += [f"\nstep {number}: {step.name}", *_described(step, launch)]
         if written is None:
-            return torch.empty_strided(job.shape, job.strides, dtype=job.dtype, device=device).zero_()
+            zeros = [torch.empty_strided(*one[1:3], dtype=one.dtype, device=device).zero_() for one in job.results]
+            return request.assembled(tuple(zeros) if len(zeros) > 1 else zeros[0], call.args)
         return None if request.settings.forced else written
 
     def _decided(self, request: Request) -> tuple[Call, str]:

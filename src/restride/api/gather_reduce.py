@@ -12,15 +12,15 @@ from restride.integrations.force import require_plain
 from restride.integrations.graph_operators import define_composite, is_recording
 from restride.ir.arithmetic import INT32_LIMIT
 from restride.ops.contract import sort_length
+from restride.ops.entries import FLOATS
 from restride.runtime import private
 
 REDUCTIONS = ("sum", "mean", "amax", "amin")
 SHORT_FLOATS = (torch.float16, torch.bfloat16)
-FLOATS = (*SHORT_FLOATS, torch.float32, torch.float64)
 
 
 class Segments:
-    """An index, checked and sorted once, for `gather_reduce` to take in its place. It has its own copy of the ids.
+    """An index, checked and sorted once, for `gather_reduce` and its kin to take in its place. It copies the ids.
 
     Args:
         target: 1-D ids, int32 or int64, from 0 to `size` - 1.
@@ -30,8 +30,8 @@ class Segments:
     __module__ = "restride"  # which is what a saved one names
 
     def __init__(self, target: Tensor, size: int) -> None:
-        self._size = _integer("size", size)
-        self._sorted = torch.ops.restride.segments(_tensor("target", target), self._size)
+        self._size = as_integer("size", size)
+        self._sorted = torch.ops.restride.segments(as_tensor("target", target), self._size)
         # Not a slice: where the length depends on values, torch.compile would lose sight of it behind a minimum.
         self._ids: Tensor = self._sorted.as_strided(target.shape, (1,))
 
@@ -68,24 +68,24 @@ def gather_reduce(
         weight: for each edge a number, or one for each point of the leading feature axes of `x`.
         reduce: a mean divides by the number of edges, whatever their weights.
     """
-    x, weight = _tensor("x", x), None if weight is None else _tensor("weight", weight)
+    x, weight = as_tensor("x", x), None if weight is None else as_tensor("weight", weight)
     if size is None and isinstance(target, Segments):
         size = target.size
     if not isinstance(reduce, str):
         raise TypeError(f"argument 'reduce' must be a str, not {type(reduce).__name__}")
-    source_ids, source_sorted = (None, None) if source is None else _ids_and_sorted("source", source)
-    target_ids, target_sorted = _ids_and_sorted("target", target)
-    arguments = x, source_ids, target_ids, _integer("size", size), weight, reduce, source_sorted, target_sorted
+    source_ids, source_sorted = (None, None) if source is None else ids_and_sorted("source", source)
+    target_ids, target_sorted = ids_and_sorted("target", target)
+    arguments = x, source_ids, target_ids, as_integer("size", size), weight, reduce, source_sorted, target_sorted
     return cast(Tensor, (torch.ops.restride.gather_reduce if is_recording() else _gather_reduce)(*arguments))
 
 
-def _tensor(name: str, value: Any) -> Tensor:
+def as_tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"argument {name!r} must be a Tensor, not {type(value).__name__}")
     return value
 
 
-def _integer(name: str, value: Any) -> int:
+def as_integer(name: str, value: Any) -> int:
     if type(value) in (int, torch.SymInt):  # a traced size stays open
         return cast(int, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -93,7 +93,7 @@ def _integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _ids_and_sorted(name: str, index: Tensor | Segments) -> tuple[Tensor, Tensor | None]:
+def ids_and_sorted(name: str, index: Tensor | Segments) -> tuple[Tensor, Tensor | None]:
     if isinstance(index, Segments):
         return index._ids, index._sorted
     if not isinstance(index, Tensor):

@@ -14,6 +14,8 @@ from restride.backends.profile import device_name
 from restride.bench import host, measure, models, report, start_up, steps, sweep, tables, trainer, trainings
 from restride.bench.family import FAMILY
 from restride.bench.fused import FUSED
+from restride.bench.grouped import GROUPED
+from restride.bench.inlays import INLAYS
 from restride.bench.pairs import PAIRS
 from restride.bench.scale import SCALE
 from restride.bench.skew import SKEWED
@@ -22,7 +24,7 @@ from restride.cli import setting
 from restride.cli.errors import UserError, check_output
 from restride.cli.info import triton_version
 
-CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SKEWED | SCALE
+CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SKEWED | SCALE | GROUPED | INLAYS
 GROWTH = "growth"
 FIRST_CALLS = "first_calls"
 CHART_SUFFIXES = (".svg", ".png", ".pdf")

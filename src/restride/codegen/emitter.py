@@ -111,7 +111,7 @@ def _parameters(structure: Structure, tile: Coordinates) -> dict[str, Any]:
 
     sources = numbered("source")
     outputs = [
-        Accumulator(given[numbered_name("target", n)], given.get(numbered_name("base", n)), term, *update[:2])
+        Accumulator(given[numbered_name("target", n)], given.get(numbered_name("base", n)), term, *update[:2], n)
         for n, (term, update) in enumerate(structure.outputs)
     ]
     windows = tuple(
@@ -125,6 +125,7 @@ def _parameters(structure: Structure, tile: Coordinates) -> dict[str, Any]:
         "tile": tile,
         "index": Ids(numbered("index"), tile),
         "sources": sources,
+        "gauges": numbered("gauge"),
         "windows": windows,
         "scalar": given.get("scalar_bits"),
         "terms": outputs and Terms(outputs, sources, tile),

@@ -185,6 +185,47 @@ def average(total: tl.tensor, count: tl.tensor, dtype: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def quotient_of(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Rounded to nearest, which `/` on fp32 is not."""
+    dividend, divisor = tl.broadcast(dividend, divisor)
+    return tl.div_rn(dividend, divisor) if dividend.dtype == tl.float32 else dividend / divisor
+
+
+@triton.jit
+def beats(value: tl.tensor, entry: tl.tensor, best: tl.tensor, holder: tl.tensor, is_max: tl.constexpr) -> tl.tensor:
+    """An entry below 0 stands for none."""
+    is_nan, was_nan = value != value, best != best
+    is_better = (value > best if is_max else value < best) | (is_nan & ~was_nan)
+    is_equal = (value == best) | (is_nan & was_nan)
+    return (entry >= 0) & ((holder < 0) | is_better | (is_equal & (entry < holder)))
+
+
+@triton.jit
+def joined_logsumexp(
+    top: tl.tensor, total: tl.tensor, other_top: tl.tensor, other_total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The side with the lower maximum is scaled down. Equal ones are not, so that two infinities make no NaN."""
+    scale = tl.where(top == other_top, 1, tl.exp(-tl.abs(top - other_top)))
+    joined = tl.where(other_top > top, total * scale + other_total, total + other_total * scale)
+    return larger(top, other_top), joined
+
+
+@triton.jit
+def joined_moments(
+    mean: tl.tensor,
+    squares: tl.tensor,
+    count: tl.tensor,
+    other_mean: tl.tensor,
+    other_squares: tl.tensor,
+    other_count: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """By Chan, Golub and LeVeque's update, which subtracts no two large sums."""
+    distance = other_mean - mean
+    shift = distance * quotient_of(other_count.to(mean.dtype), tl.maximum(count + other_count, 1).to(mean.dtype))
+    return mean + shift, squares + other_squares + distance * (shift * count.to(mean.dtype)), count + other_count
+
+
+@triton.jit
 def to_ordered(floats: tl.tensor, nan_is_top: tl.constexpr) -> tl.tensor:
     """Integers that are ordered as the floats are, with every NaN at one end. Floats have no atomic maximum."""
     if floats.dtype == tl.float64:
@@ -224,6 +265,17 @@ def count_below(ascending: tl.tensor, length: tl.tensor, first_step: tl.tensor, 
         count = tl.where(fits & (tl.load(ascending + (probe - 1), mask=fits, other=0) < value), probe, count)
         step = step // 2
     return count
+
+
+@triton.jit
+def run_of(ends: tl.tensor, runs: tl.tensor, first_step: tl.tensor, first_row: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """How many runs have ended by each of a tile's rows. Each searches only the runs that the tile touches."""
+    touched = count_below(ends, runs, first_step, first_row + 1 + tl.arange(0, 2) * (row.shape[0] - 1))
+    first, others = tl.min(touched), tl.max(touched) - tl.min(touched)
+    step = tl.full((), 1, others.dtype)
+    while step <= others // 2:
+        step *= 2
+    return first + count_below(ends + first, others, step, row + 1)
 
 
 @triton.jit

@@ -3,18 +3,29 @@
 With several outputs, these take and give a tuple of tiles, one for each. A kernel passes them along unopened.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from restride.codegen.addressing import Array, Coordinates, Value, triton_type
-from restride.ir.dtypes import FLOAT32, DType, accumulator, word
+from restride.ir.dtypes import FLOAT32, INT32, DType, accumulator, word
 from restride.ir.nodes import numbered_name
-from restride.ir.reduction import EXTREMES, Reduction, identity, identity_bits
-from restride.ir.terms import Apply, Read, ReadTimesI, Scalar, Term, value_of
+from restride.ir.reduction import EXTREMES, JOINT, Reduction, identity, identity_bits
+from restride.ir.terms import Apply, IsPadding, Read, ReadTimesI, RowNumber, Scalar, Term, Whole, value_of
 
 Rest = ParamSpec("Rest")
 
-OPERATIONS = {"cast": "{0}", "add": "({0} + {1})", "mul": "({0} * {1})", "equal": "({0} == {1}).to({type})"}
+OPERATIONS = {
+    "cast": "{0}",
+    "add": "({0} + {1})",
+    "sub": "({0} - {1})",
+    "mul": "({0} * {1})",
+    "div": "quotient_of({0}, {1})",
+    "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
+    "equal": "({0} == {1}).to({type})",
+    "less": "({0} < {1}).to({type})",
+    "where": "tl.where({0} != 0, {1}, {2})",
+}
 COMBINED = {
     "write": "{1}",
     "sum": "{0} + {1}",
@@ -33,6 +44,7 @@ class Accumulator(NamedTuple):
     term: Term
     reduction: Reduction
     include_self: bool
+    number: int
 
     @property
     def dtype(self) -> DType:
@@ -44,7 +56,8 @@ class Accumulator(NamedTuple):
 
     @property
     def identity(self) -> str:
-        return repr(identity(self.reduction, self.dtype)).replace("inf", 'float("inf")')
+        own = JOINT[self.reduction][self.number] if self.reduction in JOINT else identity(self.reduction, self.dtype)
+        return repr(own).replace("inf", 'float("inf")')
 
 
 def _for_each_output(
@@ -90,20 +103,22 @@ class Terms:
         streaming: bool = False,
     ) -> Value:
         """At sorted entries, with each source read at its own kind of row; see `OverSegments`."""
-        if not self._rows:
+        if self._rows is None:
             return self.load(entry, column, mask, streaming=streaming)
         rows = {"entry": entry, "position": position, "key": key, "neighbour": neighbour}
         values = []
         for number, (source, kind) in enumerate(zip(self._sources, self._rows, strict=True)):
             other = self._outputs[0].identity if self.masks_itself and not number else 1
             values.append(source.at(rows[kind]).load(row, column, mask if source.spans_columns() else live, other))
-        return self._evaluated(values)
+        return self._evaluated(values, rows=rows)
 
     def of(self, *values: Value) -> Value:
         """From the sources' elements."""
         return self._evaluated(values)
 
-    def _evaluated(self, values: Sequence[Value], times_i: Callable[[int], str] | None = None) -> Value:
+    def _evaluated(
+        self, values: Sequence[Value], times_i: Callable[[int], str] | None = None, rows: Mapping[str, Value] = {}
+    ) -> Value:
         tile = self._tile
         if len(values) > 1 or len(self._outputs) > 1:
             values = [tile.body.assign("operand", value) for value in values]
@@ -116,6 +131,12 @@ class Terms:
                     return times_i(source), self._outputs[0].dtype
                 case Scalar(number):
                     return numbered_name("scalar", number), self._outputs[0].dtype
+                case Whole(value):
+                    return f"tl.full((1, 1), {value}, tl.int32)", INT32
+                case RowNumber(row):
+                    return f"{rows[row]}.to(tl.int32)", INT32
+                case IsPadding():
+                    return f"({rows['neighbour']} == padding).to(tl.int32)", INT32
                 case Apply(operation, dtype, operands):
                     converted = (tile.convert(*typed(operand), dtype) for operand in operands)
                     return OPERATIONS[operation].format(*converted, type=triton_type(dtype)), dtype
@@ -179,7 +200,7 @@ class Reducer:
 
         `skips_touched` leaves out the loads that are not needed, and should be off if that would split vectors.
         """
-        if touched is None and not output.include_self:
+        if output.reduction in JOINT or (touched is None and not output.include_self):
             return self._fresh(output)
         array = output.base or output.target
         mask = f"{mask} & ~{touched}" if skips_touched and not output.include_self else mask
@@ -204,9 +225,22 @@ class Reducer:
         """0 elsewhere."""
         return f"tl.where({mask}, {total}, 0)"
 
-    @_for_each_output
-    def combine(self, output: Accumulator, total: Value, terms: Value, mask: Value = None) -> Value:
+    def combine(self, total: Value, terms: Value, mask: Value = None) -> Value:
         """Where `mask` is false, the total keeps its bits."""
+        if self.reduction not in JOINT:
+            return self._combine(total, terms, mask)
+        body, terms = self._tile.body, [self._tile.body.assign("term", term) for term in terms]
+        if self.reduction in ("argmax", "argmin"):
+            wins = f"{mask} & beats({', '.join([*terms[:2], *total[:2]])}, {self.reduction == 'argmax'})"
+            mask = body.assign("wins", wins)
+        else:
+            joined = [f"{term}_joined" for term in terms]
+            body.add(f"{', '.join(joined)} = joined_{self.reduction}({', '.join([*total, *terms])})")
+            terms = joined
+        return tuple(f"tl.where({mask}, {new}, {old})" for new, old in zip(terms, total, strict=True))
+
+    @_for_each_output
+    def _combine(self, output: Accumulator, total: Value, terms: Value, mask: Value) -> Value:
         combined = COMBINED[output.combining].format(total, f"({terms})")
         return combined if mask is None else f"tl.where({mask}, {combined}, {total})"
 
@@ -239,6 +273,8 @@ class Reducer:
         at: Value = None,
         streaming: bool = False,
     ) -> Value:
+        if output.target.is_zeros:
+            return "pass"
         return output.target.at(at).store(row, column, self._finished(output, total, count), mask, streaming=streaming)
 
     @_for_each_output

@@ -14,9 +14,9 @@ from restride.codegen.specializer import KernelSource
 from restride.codegen.step import Step, Tiling
 from restride.ir.arithmetic import ceil_div, dense_strides, division_constants, power_dividing, signed
 from restride.ir.dtypes import DType, accumulator
-from restride.ir.nodes import Computed, Indexed, OverSegments, Row, ScatterReduce, numbered_name
+from restride.ir.nodes import Computed, Indexed, OverSegments, ScatterReduce, numbered_name
 from restride.ir.reduction import Update
-from restride.ir.terms import Term
+from restride.ir.terms import Row, Term
 from restride.ir.views import VECTOR_BYTES, ZEROS, View, WindowMode
 from restride.symbolic.tracer import largest
 
@@ -55,7 +55,7 @@ class Structure(NamedTuple):
     indices: tuple[IndexForm, ...]
     windows: tuple[tuple[int, WindowMode, int], ...]  # axis, mode, elements per word
     outputs: tuple[tuple[Term, Update], ...]
-    rows: tuple[Row, ...]
+    rows: tuple[Row, ...] | None
     scalar_type: DType | None
     views: tuple[tuple[str, Access], ...]
     groups: tuple[tuple[str, Any], ...]  # for each argument that is a tuple, its items' names
@@ -83,6 +83,8 @@ class Arguments:
         for name, (view, shape) in self.node.extents.items():
             self._add_view(name, view, shape)
         self._add_counts()
+        if isinstance(self.node, OverSegments) and self.node.padding is not None:
+            self._add("padding", self.node.padding, False)
         given = ((name, self._add_argument(name, value)) for name, value in step.arguments.items())
         self._groups = tuple((name, names) for name, names in given if names != name)
         self._scalar_type = accumulator(self.node.target.dtype) if self.node.constants else None
@@ -102,7 +104,7 @@ class Arguments:
             self._indices,
             tuple((axis, w.mode, w.per_word) for axis in range(node.rank) if (w := node.window(axis))),
             tuple((output.term, output.update._replace(repeatable=False)) for output in outputs),
-            node.rows if isinstance(node, OverSegments) else (),
+            node.rows if isinstance(node, OverSegments) else None,
             self._scalar_type,
             tuple(self._accesses.items()),
             self._groups,

@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from restride.symbolic.formula import INT64_MAX, INT64_MIN
+
+Result = Any  # of a call: a tensor, or a tuple of several
+
+
+def results_in(result: Result) -> Sequence[Tensor]:
+    return (result,) if isinstance(result, Tensor) else cast(Sequence[Tensor], result)
 
 
 def tensors_in(args: Sequence[Any], kind: Any = Tensor) -> Sequence[Any]:

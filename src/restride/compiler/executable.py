@@ -10,28 +10,37 @@ from restride.errors import Refused
 from restride.symbolic.formula import Formula
 
 
-class Job(NamedTuple):
-    """All that a call has to do: allocate its result and its scratch, and launch."""
+class Allocation(NamedTuple):
+    """One of a call's results."""
 
-    schedule: str  # the launches' names in order, as records, the log and the benchmark print them
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_measured: bool = False  # the number of its rows depends on values, and `shape` has the most
+
+    def mapped(self, change: Callable[[int], int]) -> "Allocation":
+        return Allocation(self.dtype, tuple(map(change, self.shape)), tuple(map(change, self.strides)), self[3])
+
+
+class Job(NamedTuple):
+    """All that a call has to do: allocate its results and its scratch, and launch."""
+
+    schedule: str  # the launches' names in order, as records, the log and the benchmark print them
+    results: tuple[Allocation, ...]
     scratch_bytes: int
     least_bytes: int  # that must cross the memory bus
     launches: tuple[Launch, ...]
-    # For a result that is made to measure: where the launches before the last leave its rows' count, and a row's bytes.
+    # For results that are made to measure: after how many launches, where those leave a count, and what each that they
+    # count brings of the first result, in bytes.
     measure: tuple[int, ...] = ()
     table_columns: int = 0  # of a concat's table, which the scratch starts with; see Note [Pieces]
 
     def mapped(self, change: Callable[[int], int]) -> "Job":
         """With `change` applied to every number that may depend on a size."""
-        schedule, dtype, shape, strides, scratch_bytes, least_bytes, launches, measure, table_columns = self
+        schedule, results, scratch_bytes, least_bytes, launches, measure, table_columns = self
         return Job(
             schedule,
-            dtype,
-            tuple(map(change, shape)),
-            tuple(map(change, strides)),
+            tuple([result.mapped(change) for result in results]),
             change(scratch_bytes),
             change(least_bytes),
             tuple([launch.mapped(change) for launch in launches]),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from restride.backends.profile import Backend
 from restride.compiler.arguments import numbers_in, tensors_in, with_numbers, with_tensors
-from restride.compiler.executable import Executable, Fallback, Job
+from restride.compiler.executable import Allocation, Executable, Fallback, Job
 from restride.errors import BadSetting, Declined, Refused
 from restride.ir.views import RESULT, SCRATCH, VECTOR_BYTES, View
 from restride.ops import REPLACEABLE, Operator, pieces
@@ -90,7 +90,7 @@ def threshold(operator: Operator, args: Sequence[Any], config: Config) -> int:
     backend, inputs = config.backend, operator.input_count(*args)
     least = largest(backend.min_bytes, backend.min_bytes_per_input * inputs)
     may_be_fast = config.has_fast_path or operator.must_repeat(*args)
-    if may_be_fast and not (operator.needs_adapting(*args) or operator.stays_in_python(*args)):
+    if may_be_fast and not (operator.assemble or operator.needs_adapting(*args) or operator.stays_in_python(*args)):
         return least // operator.discount(*args) if backend.thresholds.min_python_bytes else least
     return largest(least, backend.thresholds.min_python_bytes, backend.thresholds.min_python_bytes_per_input * inputs)
 
@@ -107,7 +107,7 @@ def schedule(lowering: Lowering, config: Config) -> "Plan":
     from restride.schedules import make_plan  # which imports Triton; a program of small calls never needs it
 
     backend = config.backend if config.tables else replace(config.backend, pointer_tables=False)
-    return make_plan(lowering.nodes, backend, config.deterministic, config.parts)
+    return make_plan(lowering.nodes, backend, config.deterministic, config.parts, lowering.scratch_bytes)
 
 
 def _job(operator: Operator, args: Sequence[Any], out: Operand | None, config: Config) -> Job:
@@ -118,14 +118,17 @@ def _job(operator: Operator, args: Sequence[Any], out: Operand | None, config: C
     lowering, backend = lower(operator, args, out), config.backend
     if unknown := backend.operators.keys() - REPLACEABLE:
         raise BadSetting(f"{backend.name} cannot replace {min(unknown)!r}, only: {', '.join(sorted(REPLACEABLE))}")
-    result = lowering.result
-    job = Job(REPLACED, result.dtype, result.shape, result.strides, 0, lowering.least_bytes(), ())
+    results = lowering.result, *lowering.others
+    made = tuple(Allocation(one.dtype, one.shape, one.strides, one.slot in lowering.measured) for one in results)
+    job = Job(REPLACED, made, 0, lowering.least_bytes(), ())
     if operator.name in backend.operators:
         return job
-    plan, is_aligned = schedule(lowering, config), _alignment([*tensors_in(args, Operand), result])
+    plan, is_aligned = schedule(lowering, config), _alignment([*tensors_in(args, Operand), *results])
     launches = tuple(launch_of(step, backend, is_aligned) for step in plan.steps)
     job = job._replace(schedule=plan.name, scratch_bytes=plan.scratch_bytes, launches=launches)
-    return job._replace(measure=plan.measure, table_columns=plan.table_columns)
+    if not plan.measure:  # there was nothing to count
+        made = tuple(one._replace(is_measured=False) for one in made)
+    return job._replace(results=made, measure=plan.measure, table_columns=plan.table_columns)
 
 
 def _alignment(operands: Sequence[Operand]) -> Callable[[View], bool]:

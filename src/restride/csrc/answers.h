@@ -24,9 +24,9 @@ struct Answer {
   Formula formula;
   std::optional<Job> job;
 
-  Answer(Reader words, size_t length, const at::Tensor* result)
+  Answer(Reader words, size_t length, Tensors results)
       : weight(8 * length), verdict(words.next()), each_piece(words.next()), formula(words) {
-    if (result) job.emplace(words, *result);
+    if (!results.empty()) job.emplace(words, results);
   }
 };
 
@@ -128,7 +128,7 @@ class Listener {
 
   Listener* const outer = std::exchange(innermost, this);
   const uint64_t switched = switches;
-  Description* const call;  // null if there is nothing to learn
+  Description* call;  // null if there is nothing to learn
   std::shared_ptr<const Answer> answer;
   std::vector<int64_t> seen;
   const c10::TensorImpl* served = nullptr;
@@ -140,13 +140,17 @@ class Listener {
 
   static bool is_listening() { return innermost && innermost->call; }
 
+  static void stop() {
+    if (innermost) innermost->call = nullptr;
+  }
+
   // From Python, of the call itself: the sizes that it saw, and then the answer.
-  static void tell(const int64_t* words, size_t length, const at::Tensor* result) {
+  static void tell(const int64_t* words, size_t length, Tensors results) {
     if (!is_listening() || uint64_t(words[1 + words[0]]) >= VERDICTS) return;  // which could not be counted
     Reader reader{words};
     innermost->seen = reader.list();
-    innermost->answer = std::make_shared<const Answer>(reader, length, result);
-    innermost->served = result ? result->unsafeGetTensorImpl() : nullptr;
+    innermost->answer = std::make_shared<const Answer>(reader, length, results);
+    innermost->served = results.empty() ? nullptr : results[0]->unsafeGetTensorImpl();
     innermost->inner_calls = 0;
   }
 
@@ -163,7 +167,7 @@ class Listener {
     innermost->served = result->unsafeGetTensorImpl();
   }
 
-  // Once Python has returned `result`. Gives what was heard, if it holds. `overheard` is whether that would do.
+  // Once Python has returned its first `result`. Gives what was heard, if it holds. `overheard` is whether that will do.
   std::shared_ptr<const Answer> learn(const at::Tensor* result, bool overheard) {
     if (!answer || switched % 2 || switched != switches || (inner_calls && !overheard)) return nullptr;
     if (answer->job && !(result && result->unsafeGetTensorImpl() == served)) return nullptr;
@@ -177,18 +181,19 @@ void count(const Answer& answer, uint64_t moved) {
   if (moved) bytes_moved[answer.verdict].fetch_add(moved, std::memory_order_relaxed);
 }
 
-// What is known to do with a call, and the result if that is to serve it and could be done.
+// What is known to do with a call, and the results if that is to serve it and could be done.
 struct Attempt {
   std::shared_ptr<const Answer> answer;
-  at::Tensor result;
+  Results results;
 
   explicit Attempt(Description& call) {
     Registers values;
     if (!(answer = answers.find(call, values))) return;
-    if (answer->job) result = answer->job->run(call, values, launches_made);
-    if (!answer->job || result.defined()) count(*answer, answer->job ? answer->job->bytes(values) : 0);
+    if (answer->job) results = answer->job->run(call, values, launches_made);
+    if (!answer->job || is_served()) count(*answer, answer->job ? answer->job->bytes(values) : 0);
   }
 
+  bool is_served() const { return !results.empty(); }
   bool is_fallback() const { return answer && !answer->job; }
 };
 

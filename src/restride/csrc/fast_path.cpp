@@ -64,9 +64,12 @@ void end_switch(const bool* used, uint64_t seed) {
 
 int is_listening() { return Listener::is_listening(); }
 
+void stop_listening() { Listener::stop(); }
+
 // `result` is None for a Fallback.
 void tell(const int64_t* words, unsigned length, PyObject* result) {
-  if (result == Py_None || as_tensor(result)) Listener::tell(words, length, as_tensor(result));
+  if (const auto results = as_tensors(result); result == Py_None || !results.empty())
+    Listener::tell(words, length, results);
 }
 
 void forget() { answers.clear(); }

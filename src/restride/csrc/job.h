@@ -22,7 +22,7 @@ struct Driver {
 
 // Here and below, a number that depends on sizes is the register that holds it.
 struct Pointer {
-  int32_t slot, offset;  // as in ir/views.py: the scratch lies below 0, the result in 0, and then the inputs
+  int32_t slot, offset;  // as in ir/views.py
 
   explicit Pointer(Reader& words) : slot(words.next()), offset(words.next()) {}
 };
@@ -41,37 +41,51 @@ struct Launch {
         scalars(words.list<int32_t>()) {}
 };
 
+using Results = c10::SmallVector<at::Tensor, 4>;
+
+struct Allocation {
+  std::vector<int64_t> shape, strides;
+  bool is_measured;
+  caffe2::TypeMeta type;
+
+  explicit Allocation(Reader& words) : shape(words.list()), strides(words.list()), is_measured(words.next()) {}
+};
+
 class Job {
   // Triton appends pointers to scratch of its own: two so far, and null where unused. The driver ignores any more.
   static constexpr size_t SPARE_ARGUMENTS = 4;
   static constexpr size_t INLINE_COPY_BYTES = 64 << 10;  // so short a copy rides in the command stream, and never waits
 
+  static constexpr int32_t SCRATCH = -1, SECOND_RESULT = -3;
+
   enum Written { NEW, FIRST, LAST } written;  // of the call's tensors
   int64_t least_bytes, scratch_bytes, table_columns;
-  std::vector<int64_t> shape, strides, measure;
+  std::vector<Allocation> allocations;
+  std::vector<int64_t> measure;
   std::vector<Launch> launches;
   at::TensorOptions options;
   c10::Allocator* allocator;
 
  public:
-  // `example` is a result of Python's.
-  Job(Reader& words, const at::Tensor& example)
+  // `examples` are results of Python's.
+  Job(Reader& words, Tensors examples)
       : written(Written(words.next())),
         least_bytes(words.next()),
         scratch_bytes(words.next()),
         table_columns(words.next()),
-        shape(words.list()),
-        strides(words.list()),
+        allocations(words.list<Allocation>()),
         measure(words.list()),
         launches(words.list<Launch>()),
-        options(example.options()),
-        allocator(at::empty({0}, options).storage().allocator()) {}
+        options(examples[0]->options()),
+        allocator(at::empty({0}, options).storage().allocator()) {
+    for (size_t number = 0; number < allocations.size(); ++number) allocations[number].type = examples[number]->dtype();
+  }
 
   bool writes_in_place() const { return written != NEW; }
   int64_t bytes(const Registers& values) const { return values[least_bytes]; }
 
-  // Undefined, with nothing written, if Python must look at the call after all.
-  at::Tensor run(const Description& call, const Registers& values, std::atomic<uint64_t>& launches_made) const {
+  // None, with nothing written, if Python must look at the call after all.
+  Results run(const Description& call, const Registers& values, std::atomic<uint64_t>& launches_made) const {
     const Tensors all = call.tensors, inputs = all.slice(0, all.size() - (written == LAST));
     const c10::DeviceGuard guard(options.device());
     void* stream = nullptr;
@@ -81,35 +95,34 @@ class Job {
     if (int capturing = 0;
         (table_columns || !measure.empty()) && (driver.is_capturing(stream, &capturing) || capturing))
       return {};
-    Numbers lengths = looked_up(shape, values);
-    at::Tensor result, scratch;
+    Results results;
+    at::Tensor scratch;
     if (written != NEW) {
-      result = written == FIRST ? *all.front() : *all.back();
-      if (overlaps(result, inputs.slice(written == FIRST))) return {};
+      results.push_back(written == FIRST ? *all.front() : *all.back());
+      if (overlaps(results[0], inputs.slice(written == FIRST))) return {};
     }
     try {
-      if (written == NEW && measure.empty()) result = unfilled(lengths, looked_up(strides, values), options.dtype());
+      if (written == NEW)
+        for (const auto& one : allocations) results.push_back(one.is_measured ? at::Tensor() : made(one, values, 0));
       if (values[scratch_bytes]) scratch = unfilled({values[scratch_bytes]}, {1}, caffe2::TypeMeta::Make<uint8_t>());
     } catch (const c10::Error&) {
       return {};  // Python finds a way with less, or says what is missing
     }
 
-    // Taken first: a tensor that is copy-on-write then moves.
-    int64_t places[] = {address_to_write(scratch), address_to_write(result)};
-    if (table_columns && !upload(call.as_pieces().table(table_columns), places[0], stream)) return {};
+    address_to_write(results[0]);  // first, since a tensor that is copy-on-write then moves
+    if (table_columns && !upload(call.as_pieces().table(table_columns), address_to_write(scratch), stream)) return {};
     for (const auto& launch : launches) {
-      if (!measure.empty() && &launch == &launches.back()) {
-        const int64_t rows = scratch.view(at::kLong)[values[measure[0]] / 8].item<int64_t>();  // which waits
-        lengths[0] = rows * values[measure[1]] / (values[strides[0]] * int64_t(options.dtype().itemsize()));
-        result = unfilled(lengths, looked_up(strides, values), options.dtype());
-        if (!result.numel()) break;
-        places[1] = address_to_write(result);
+      if (!measure.empty() && &launch == &launches[values[measure[0]]]) {
+        make_to_measure(results, scratch, values);
+        if (!results[0].numel()) break;
       }
       c10::SmallVector<int64_t, 64> arguments;
       for (const auto& [slot, offset] : launch.pointers) {
         // A concat's kernel has pointers to spare, which it never follows.
-        const auto* input = slot > 0 ? inputs[std::min<size_t>(slot, inputs.size()) - 1] : nullptr;
-        arguments.push_back((input ? address_of(*input->unsafeGetTensorImpl()) : places[slot == 0]) + values[offset]);
+        const at::Tensor& buffer = slot > 0          ? *inputs[std::min<size_t>(slot, inputs.size()) - 1]
+                                   : slot == SCRATCH ? scratch
+                                                     : results[slot <= SECOND_RESULT ? 1 + SECOND_RESULT - slot : 0];
+        arguments.push_back(address_of(*buffer.unsafeGetTensorImpl()) + values[offset]);
       }
       for (const auto scalar : launch.scalars) arguments.push_back(values[scalar]);
       arguments.append(SPARE_ARGUMENTS, 0);
@@ -121,10 +134,25 @@ class Job {
       TORCH_CHECK(!status, "restride: the driver refused a launch with error ", status);
       launches_made.fetch_add(1, std::memory_order_relaxed);
     }
-    return result;
+    return results;
   }
 
  private:
+  // `rows` are for one that is made to measure.
+  at::Tensor made(const Allocation& allocation, const Registers& values, int64_t rows) const {
+    Numbers lengths = looked_up(allocation.shape, values);
+    if (allocation.is_measured) lengths[0] = rows;
+    return unfilled(lengths, looked_up(allocation.strides, values), allocation.type);
+  }
+
+  // This waits for the device.
+  void make_to_measure(Results& results, const at::Tensor& scratch, const Registers& values) const {
+    const int64_t bytes = scratch.view(at::kLong)[values[measure[1]] / 8].item<int64_t>() * values[measure[2]];
+    const int64_t rows = bytes / (values[allocations[0].strides[0]] * int64_t(allocations[0].type.itemsize()));
+    for (size_t number = 0; number < results.size(); ++number)
+      if (allocations[number].is_measured) results[number] = made(allocations[number], values, rows);
+  }
+
   static Numbers looked_up(const std::vector<int64_t>& registers, const Registers& values) {
     Numbers numbers;
     for (const auto number : registers) numbers.push_back(values[number]);

@@ -30,6 +30,24 @@ c10::ArrayRef<PyObject*> items(PyObject* list) {
   return {PySequence_Fast_ITEMS(list), size_t(PySequence_Fast_GET_SIZE(list))};
 }
 
+// Of one tensor, or of a tuple of them. None for anything else.
+c10::SmallVector<const at::Tensor*, 4> as_tensors(PyObject* result) {
+  c10::SmallVector<const at::Tensor*, 4> tensors;
+  for (PyObject* item : PyTuple_Check(result) ? items(result) : c10::ArrayRef<PyObject*>(&result, 1))
+    if (!tensors.emplace_back(as_tensor(item))) return {};
+  return tensors;
+}
+
+PyObject* as_object(const Results& results) {
+  if (results.size() == 1) return THPVariable_Wrap(results[0]);
+  PyObject* tuple = PyTuple_New(results.size());
+  for (size_t number = 0; tuple && number < results.size(); ++number) {
+    if (PyObject* item = THPVariable_Wrap(results[number])) PyTuple_SET_ITEM(tuple, number, item);
+    else Py_CLEAR(tuple);
+  }
+  return tuple;
+}
+
 class Objects : public Description {
   c10::SmallVector<PyObject*, 12> held;  // since another thread may empty a list while this one lacks the GIL
 
@@ -99,18 +117,23 @@ PyObject* run_objects(uint64_t seed, PyObject* arguments, PyObject* function, bo
     const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(), PyEval_RestoreThread);
     attempt.emplace(call);
   }
-  if (attempt && attempt->result.defined()) {
-    if (is_outermost && attempt->answer->job->writes_in_place()) attempt->result.unsafeGetTensorImpl()->bump_version();
-    Listener::overhear(call, attempt->answer, &attempt->result);
-    return THPVariable_Wrap(attempt->result);
+  if (attempt && attempt->is_served()) {
+    const at::Tensor& first = attempt->results[0];
+    if (is_outermost && attempt->answer->job->writes_in_place()) first.unsafeGetTensorImpl()->bump_version();
+    Listener::overhear(call, attempt->answer, &first);
+    return as_object(attempt->results);
   }
   PyObject* result;
+  const at::Tensor* first = nullptr;
   std::shared_ptr<const Answer> answer;
   {
     Listener listener(attempt && !attempt->answer ? &call : nullptr);
-    if ((result = PyObject_CallNoArgs(function))) answer = listener.learn(as_tensor(result), is_outermost);
+    if ((result = PyObject_CallNoArgs(function))) {
+      if (const auto results = as_tensors(result); !results.empty()) first = results[0];
+      answer = listener.learn(first, is_outermost);
+    }
   }
-  Listener::overhear(call, answer, result ? as_tensor(result) : nullptr);
+  Listener::overhear(call, answer, first);
   return result;
 }
 

@@ -59,6 +59,7 @@ class Route {
   const c10::DispatchKey key;
   const size_t place = std::hash<std::string>{}(c10::str(op.operator_name(), key));  // the same if it is put up again
   const size_t arguments = op.schema().arguments().size();
+  const size_t returns = op.schema().returns().size();
   const bool is_above_autograd = c10::isIncludedInAlias(key, c10::DispatchKey::Autograd);
   const bool is_concat = op.operator_name().name == at::_ops::cat::name;
   const Layer* const python = top();
@@ -151,9 +152,9 @@ class Route {
 
     Attempt attempt(call);
     if (attempt.is_fallback()) return beneath().callBoxed(op, keys, &stack);
-    if (!attempt.result.defined()) return ask_python(keys, stack, attempt.answer ? nullptr : &call);
+    if (!attempt.is_served()) return ask_python(keys, stack, attempt.answer ? nullptr : &call);
     torch::jit::drop(stack, arguments);
-    stack.push_back(std::move(attempt.result));
+    for (auto& result : attempt.results) stack.push_back(std::move(result));
   }
 
   static at::Tensor take_unboxed(c10::OperatorKernel* functor, c10::DispatchKeySet keys,
@@ -168,7 +169,7 @@ class Route {
       call.add_integer(dim, false);
       Attempt attempt(call);
       if (attempt.is_fallback()) return pass();
-      if (attempt.result.defined()) return std::move(attempt.result);
+      if (attempt.is_served()) return std::move(attempt.results[0]);
     }
     c10::Stack stack{tensors, dim};
     route.take(keys, stack);
@@ -181,9 +182,9 @@ class Route {
     c10::Stack copy(given.begin(), given.end());
     Listener listener(call);
     python->kernel.callBoxed(op, keys, &copy);
-    listener.learn(copy.back().isTensor() ? &copy.back().toTensor() : nullptr, !is_above_autograd);
+    listener.learn(copy.front().isTensor() ? &copy.front().toTensor() : nullptr, !is_above_autograd);
     torch::jit::drop(stack, arguments);
-    stack.push_back(std::move(copy.back()));
+    std::move(copy.begin(), copy.end(), std::back_inserter(stack));
   }
 
   // See Note [Tensors at exit] in private.py. A tensor that has a second owner when Python first sees it is never
@@ -191,8 +192,11 @@ class Route {
   void pass_at_exit(c10::DispatchKeySet keys, c10::Stack& stack, bool has_no_graph) const {
     static std::atomic<int64_t> allowance = 256 << 20;  // bytes, so that no program runs out of memory for this
     beneath().callBoxed(op, keys, &stack);
-    const auto& result = stack.back().toTensor();
-    if (has_no_graph && result.use_count() == 1 && (allowance -= result.nbytes()) >= 0) new at::Tensor(result);
+    for (const auto& value : torch::jit::last(stack, returns)) {
+      const auto& result = value.toTensor();
+      const bool is_new = result.defined() && result.has_storage() && result.use_count() == 1;
+      if (has_no_graph && is_new && (allowance -= result.nbytes()) >= 0) new at::Tensor(result);
+    }
   }
 };
 

@@ -141,7 +141,7 @@ def served(call: Call, run: Callable[[], Tensor], rerun: Rerun | None) -> Tensor
     result, verified = run(), False
     if rerun and expectation:
         with _trying(name):
-            problem, verified = expectation.problem(result.detach()), True
+            problem, verified = expectation.problem(rerun.assembled(result)), True
             difference = problem and Difference(name, job.schedule, rerun.described(), problem, users_line())
     with _lock:
         for calls in records:

@@ -26,6 +26,7 @@ class Rerun(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     written: Tensor | None
+    assembled: Callable[[Any], Any]  # makes PyTorch's kind of result of the job's
 
     def prepared(self, function: Callable[..., Result], widen: torch.dtype | None = None) -> Callable[[], Result]:
         """The call on a copy of what it writes, with its floats cast to `widen` or its complex kin."""
@@ -75,5 +76,6 @@ def _described(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_described, value))}]"
     if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}, strides {value.stride()}"
+        layout = f"strides {value.stride()}" if value.layout is torch.strided else value.layout
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}, {layout}"
     return repr(value)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from restride.compiler.arguments import Result, results_in
 from restride.diagnostics.rerun import Rerun
-from restride.ir.nodes import Computed, WindowSum
+from restride.ir.nodes import Computed, OverlapSum, WindowSum
 from restride.ir.reduction import EXTREMES, WRITE
 from restride.runtime.bounds import first_true
 from restride.runtime.call import Call
@@ -28,19 +29,23 @@ class Expectation:
     """Made before the call runs, since that may overwrite what PyTorch needs. Raises what PyTorch raises."""
 
     def __init__(self, call: Call, rerun: Rerun) -> None:
-        self._call, self._wanted = call, rerun.prepared(rerun.pytorch)()
+        self._call = call
+        self._wanted, *self._others = _compared(call, rerun.prepared(rerun.pytorch)())
         nodes = call.lowering().nodes
         reductions = {
             output.update.reduction for node in nodes if isinstance(node, Computed) for output in node.outputs
         }
-        reductions |= {"sum" for node in nodes if isinstance(node, WindowSum)}
+        reductions |= {"sum" for node in nodes if isinstance(node, (WindowSum, OverlapSum))}
         self._writes = WRITE.reduction in reductions and call.operator.name in COUNTS
         self._reduces = bool(reductions - {WRITE.reduction})
         inexact = self._wanted.is_floating_point() or self._wanted.is_complex()
         self._bounds = self._rounding(rerun) if inexact and reductions - {WRITE.reduction, *EXTREMES} else None
 
-    def problem(self, got: Tensor) -> str | None:
-        want = self._wanted
+    def problem(self, result: Result) -> str | None:
+        (got, *others), want = _compared(self._call, result), self._wanted
+        for number, pair in enumerate(zip(others, self._others, strict=True), 2):
+            if not torch.equal(*pair):
+                return f"result {number} is another"
         for name, ours, theirs in (("shape", got.shape, want.shape), ("dtype", got.dtype, want.dtype)):
             if ours != theirs:
                 return f"the {name} is {ours}, not {theirs}"
@@ -71,12 +76,23 @@ class Expectation:
 
     def _rounding(self, rerun: Rerun) -> tuple[Tensor, Any]:
         """The float64 result, and how far a sum in our accumulator's type may be from it."""
-        exact = rerun.prepared(rerun.pytorch, torch.float64)()
+        exact = _compared(self._call, rerun.prepared(rerun.pytorch, torch.float64)())[0]
         accumulator = torch.promote_types(self._wanted.dtype.to_real(), torch.float32)
-        rounded = self._wanted if accumulator == self._wanted.dtype else rerun.prepared(rerun.pytorch, accumulator)()
+        rounded = self._wanted
+        if accumulator != rounded.dtype:
+            rounded = _compared(self._call, rerun.prepared(rerun.pytorch, accumulator)())[0]
         terms = [tensor for tensor in self._call.tensors if tensor.is_floating_point() or tensor.is_complex()]
         scale = max(map(_largest, (exact, *terms)))
         return exact, ROUNDINGS * torch.finfo(accumulator).eps * scale + SCATTER * _largest(rounded - exact)
+
+
+def _compared(call: Call, result: Result) -> list[Tensor]:
+    """The values, and then any ids. PyTorch leaves much of a bag's further results unwritten."""
+    first, *others = (tensor.detach() for tensor in results_in(result))
+    if first.is_sparse:
+        return [first.values(), first.indices()]
+    ids = [one for one in others if one.numel() and not one.is_floating_point()]
+    return [first] if call.operator.name == "embedding_bag" else [first, *ids]
 
 
 def _largest(tensor: Tensor) -> float:

@@ -1,1 +1,1 @@
-"""`gather_reduce`: the one operator that PyTorch does not have."""
+"""The operators that PyTorch does not have: `gather_reduce`, and the functions over groups."""

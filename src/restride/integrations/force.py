@@ -57,7 +57,7 @@ class Force(Interceptor):
 
     def request(self, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request | None:
         operator = BY_OVERLOAD.get(overload)
-        if operator is None or operator.opt_in or (operator.name == "clone" and not self._copies):
+        if operator is None or not operator.is_direct or (operator.name == "clone" and not self._copies):
             return None
         return Request(operator, overload, args, kwargs, settings.forced())
 

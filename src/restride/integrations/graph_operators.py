@@ -24,7 +24,7 @@ from restride.runtime import private, settings
 from restride.runtime.request import Request
 
 DIRECT = [
-    *(name for name, one in BY_OVERLOAD.items() if not (one.opt_in or re.search("^_|_pad|out$", name))),
+    *(name for name, one in BY_OVERLOAD.items() if one.is_direct and not re.search("^_|_pad|out$", name)),
     *("index_put_", "pad", "vstack", "repeat_interleave.self_Tensor", "repeat_interleave.self_int"),
 ]
 # `torch.jit.trace` takes no list with None in it, so these pass the axes of their indices, and then the list's length.
@@ -39,7 +39,7 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,unused-ignore]
 
 
-def define_composite(schema: str, function: Callable[..., Tensor]) -> None:
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
     library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     # The second key comes before every `torch.func` transform, which then sees the operators inside.
     for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
@@ -117,6 +117,8 @@ for _overload in DIRECT:
     define_composite(_schema, partial(_with_gaps if _name in WITH_GAPS else forced, _name))
 
 for _overload, _operator in BY_OVERLOAD.items():
+    if not _operator.is_direct:
+        continue
     _aten = aten_overload(_overload)
     _way = derivatives.circular_pad if _overload == "_pad_circular" else partial(forced, _overload.partition(".")[0])
     _define_served(_operator, _overload, _aten, private.schema(_aten), _way)

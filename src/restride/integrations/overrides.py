@@ -41,12 +41,12 @@ class Beneath(Protocol):
 
 def override(beneath: Beneath) -> Kernel:
     operator, (overload, _), is_finalizing = beneath.operator, beneath.place, sys.is_finalizing
-    copies = operator.name in ("clone", "copy_")
+    takes_numbers = operator.name in ("clone", "copy_", "sparse_add")
 
     @private.hidden_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         # PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back.
-        if copies:
+        if takes_numbers:
             args = (*map(_as_tensor, args[:2]), *args[2:])
         # Once Python is finalizing, it imports nothing, and any module may have been emptied.
         if is_finalizing() or (active := settings_for(beneath)) is None:

@@ -111,7 +111,7 @@ def withdraw() -> None:
 def _places(key: str, names: frozenset[str]) -> Mapping[Place, Operator]:
     places: dict[Place, Operator] = {}
     for operator in (OPERATORS[name] for name in names):
-        places |= {(name, key): operator for name in operator.overloads}
+        places |= {(name, layout + key): operator for name in operator.overloads for layout in operator.layouts}
         places |= {(name, f"Autograd{key}"): operator for name in operator.above_autograd}
     return places
 

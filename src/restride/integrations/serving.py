@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from restride.compiler.arguments import Result
 from restride.compiler.pipeline import Config
 from restride.diagnostics import record
 from restride.diagnostics.rerun import Rerun
@@ -22,18 +23,20 @@ from restride.runtime.settings import Settings
 PyTorch = Callable[..., Tensor] | None  # takes the request's arguments: to stand in, and for a record to run beside
 
 
-def serve(request: Request, pytorch: PyTorch) -> Tensor:
+def serve(request: Request, pytorch: PyTorch) -> Result:
     """Raises `Refused`, with nothing written, if the call is for PyTorch."""
     _check(request)
     (args, config), out = request.adapted(), request.written
-    by_python = partial(_by_python, request, args, config, pytorch)
-    if not (config.has_fast_path and may_skip_python(request.settings)):
-        return by_python()
-    in_place = out is args[0]
-    return fast_path.run((request.operator.name, config, in_place), args if in_place else (*args, out), by_python)
+    by_python, in_place = partial(_by_python, request, args, config, pytorch), out is args[0]
+    if config.has_fast_path and may_skip_python(request.settings):
+        key = request.operator.name, config, in_place
+        result = fast_path.run(key, args if in_place else (*args, out), by_python)
+    else:
+        result = by_python()
+    return result.value if isinstance(result, stand_in.Taken) else request.assembled(result, args)
 
 
-def by_force(key: Hashable, args: Sequence[Any], function: Callable[[], Tensor]) -> Tensor:
+def by_force(key: Hashable, args: Sequence[Any], function: Callable[[], Result]) -> Result:
     """`function` is a direct call on `args`. If it comes down to serving them, the fast path can do all of it."""
     if settings.is_disabled() or not may_skip_python(settings.forced()):
         return function()
@@ -56,7 +59,7 @@ def _check(request: Request) -> None:
             request.check()
 
 
-def _by_python(request: Request, args: Sequence[Any], config: Config, pytorch: PyTorch) -> Tensor:
+def _by_python(request: Request, args: Sequence[Any], config: Config, pytorch: PyTorch) -> Result:
     call = request.call(args, config)
     if pytorch and call.launcher.kernels is None and not record.reruns() and stand_in.may_take(request, config):
         try:
@@ -64,11 +67,18 @@ def _by_python(request: Request, args: Sequence[Any], config: Config, pytorch: P
         except Pending as pending:
             if (result := stand_in.result(request, pytorch)) is not None:
                 note_handed_back(request.operator.name, pending)
-                return result
+                return stand_in.Taken(result)
     call = call.ready()
     launch = call.run if call.is_only_launches else _checked(request, call)
     if record.OPEN:
-        rerun = pytorch and Rerun(partial(_repeated, request), pytorch, request.args, request.kwargs, call.out)
+        rerun = pytorch and Rerun(
+            partial(_repeated, request),
+            pytorch,
+            request.args,
+            request.kwargs,
+            call.out,
+            partial(request.assembled, args=args),
+        )
         launch = partial(record.served, call, launch, rerun)
     result = launch()
     is_heard = config.has_fast_path and may_skip_python(request.settings) and fast_path.is_listening()

@@ -5,6 +5,7 @@ are not ours. And a 16-bit sum is handed over in fp32, and rounded once.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.compiler.arguments import tensors_in
+from restride.compiler.arguments import Result, tensors_in
 from restride.compiler.pipeline import Config
 from restride.diagnostics import record
 from restride.integrations.derivatives import wide
@@ -20,6 +21,13 @@ from restride.runtime import settings
 from restride.runtime.request import Request
 
 MAX_WIDENED_BYTES = 1 << 30  # of 16-bit operands, whose copies take twice that
+
+
+@dataclass
+class Taken:
+    """PyTorch's own result, which needs no assembling."""
+
+    value: Result
 
 
 def _by_slices(base: Tensor, total: Tensor, dim: int, index: Tensor, *_: Any) -> Tensor:
@@ -54,6 +62,7 @@ def may_take(request: Request, config: Config) -> bool:
         return True
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
     is_plain = len(floats) == 2 and request.out is None  # with one, it sends a number
+    is_plain &= request.written is None or operator.name in WRITING_BACK
     return is_plain and sum(tensor.nbytes for tensor in floats) <= MAX_WIDENED_BYTES
 
 

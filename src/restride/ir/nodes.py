@@ -5,21 +5,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from operator import mul
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from restride.ir.reduction import EXTREMES, WRITE, Update
-from restride.ir.terms import Term
+from restride.ir.terms import Row, Term
 from restride.ir.views import Index, Segments, Span, View, Window
 from restride.symbolic.tracer import largest, smallest
 
 AnyNode = TypeVar("AnyNode", bound="Node")
 
-# What a source's coordinate on the indexed axis is, for an entry that is visited in sorted order.
-Row = Literal["entry", "position", "key", "neighbour"]
-
 LISTED_PIECES = 8  # whose starts and pitches any `Concat` knows
 DATA_FIELDS = ("target", "source", "sources", "base", "outputs")
-VIEW_FIELDS = (*DATA_FIELDS, "mask", "indices")
+VIEW_FIELDS = (*DATA_FIELDS, "mask", "indices", "gauges")
 
 
 class Extent(NamedTuple):
@@ -178,9 +175,14 @@ AnyWindowed = TypeVar("AnyWindowed", bound=Windowed)
 
 @dataclass(frozen=True)
 class Copy(Windowed):
-    """Elements are converted to the target's type. Past a constant window lie the bits of `padding`."""
+    """Elements are converted to the target's type. Past a constant window lie the bits of `padding`, or `base`."""
 
     padding: int | None = None
+    base: View | None = None
+
+    @cached_property
+    def extents(self) -> dict[str, Extent]:
+        return {**Windowed.extents.func(self), **self._named(base=self.base)}
 
     @property
     def constants(self) -> tuple[float, ...]:
@@ -194,6 +196,65 @@ class WindowSum(Windowed):
     @property
     def is_arithmetic(self) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class Banded(Node):
+    """A copy of the points that lie within every band. The others get `base`.
+
+    Band n holds the points at which gauge 2n less gauge 2n + 1 lies in its span. A gauge is a view with no memory, whose
+    offsets are the numbers: for a triangle, the two give the column and the row. The source starts `shift` elements in.
+    """
+
+    target: View
+    source: View
+    base: View
+    gauges: tuple[View, ...]
+    bands: tuple[Span, ...]
+    shift: int | None = None
+
+    @cached_property
+    def extents(self) -> dict[str, Extent]:
+        gauges = _numbered("gauge", [Extent(gauge, self.shape) for gauge in self.gauges])
+        return {**self._named(target=self.target, source=self.source, base=self.base), **gauges}
+
+    def least_bytes(self) -> int:
+        return 2 * prod(self.shape) * self.target.dtype.size
+
+
+class Slide(NamedTuple):
+    """Tap t of the window at place p lies at `p * step + t * dilation - padding` on an axis."""
+
+    axis: int
+    places: int
+    taps: int
+    place_stride: int  # in the source
+    tap_stride: int
+    step: int
+    dilation: int = 1
+    padding: int = 0
+
+
+@dataclass(frozen=True)
+class OverlapSum(Node):
+    """Each element gets the sum of the taps of all sliding windows that lie on it. The source ignores their axes."""
+
+    target: View
+    source: View
+    slides: tuple[Slide, ...]  # one or two
+
+    @cached_property
+    def extents(self) -> dict[str, Extent]:
+        return self._named(target=self.target, source=self.source)
+
+    def reach(self) -> int:
+        return super().reach() + sum(s.places * s.place_stride + s.taps * s.tap_stride for s in self.slides)
+
+    def least_bytes(self) -> int:
+        read = (
+            prod(self.shape) // self.count(s.axis for s in self.slides) * prod(s.places * s.taps for s in self.slides)
+        )
+        return (prod(self.shape) + read) * self.target.dtype.size
 
 
 @dataclass(frozen=True)
@@ -273,6 +334,36 @@ class Expand(Compact):
 
 
 @dataclass(frozen=True)
+class Nonzero(Node):
+    """The coordinates of the points that `mask` chooses: all on the first axis, then all on the second, and so on."""
+
+    found: View  # a plain array, made to measure
+    mask: View
+
+    @cached_property
+    def extents(self) -> dict[str, Extent]:
+        return self._named(mask=self.mask)
+
+
+@dataclass(frozen=True)
+class Partition(Node):
+    """Checks the `starts` of so many consecutive segments of one axis, and makes `Segments` of them.
+
+    If it `covers` the axis, the first starts at 0 and the last ends with the axis. Otherwise one more start says where
+    the last ends, and an entry that lies in none gets the key of the first or the last.
+    """
+
+    starts: View
+    segment_count: int
+    covers: bool
+    segments: Segments
+    lengths: View | None = None  # a plain array for those of the segments
+
+    def least_bytes(self) -> int:
+        return self.segment_count * self.starts.dtype.size
+
+
+@dataclass(frozen=True)
 class RunLengthDecode(Node):
     """Each point of one axis gets the number of the run that it lies in."""
 
@@ -348,6 +439,16 @@ class Sort(Indexed):
     @cached_property
     def extents(self) -> dict[str, Extent]:
         return {**self._named(target=self.target), **self._indices()}
+
+
+@dataclass(frozen=True)
+class Distinct(Indexed):
+    """The different ids on one axis, in ascending order. All three are plain arrays."""
+
+    target: View  # made to measure, as `counts` is
+    row_bytes: int  # of the call's first result, for each
+    inverse: View | None = None  # where in the target each entry's id is
+    counts: View | None = None
 
 
 @dataclass(frozen=True)
@@ -435,16 +536,18 @@ class ScatterReduce(Computed, Indexed):
 
 @dataclass(frozen=True, kw_only=True)
 class OverSegments(Computed, Indexed):
-    """The first axis runs over entries, such as a graph's edges, whose one index is already sorted into `segments`.
+    """The first axis runs over entries, such as a graph's edges, whose one index is sorted into `segments`, unless that is
+    left to the schedule.
 
     Each source is read at its own kind of row: at the entry, at its position in sorted order, at its key, or at what
     the index `neighbours` holds for it. So `weight[e] * x[source[e]]` reads rows ("entry", "neighbour").
     """
 
     axis: int = field(kw_only=False)
-    segments: Segments
+    segments: Segments | None
     rows: tuple[Row, ...]
     neighbours: Index | None = None  # with one stride, for the first axis; its bound fits 32 bits
+    padding: int | None = None  # the neighbour that `IsPadding` asks about
 
     @property
     def is_arithmetic(self) -> bool:

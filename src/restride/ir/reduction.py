@@ -5,8 +5,17 @@ from typing import Literal, NamedTuple
 
 from restride.ir.dtypes import DType
 
-Reduction = Literal["write", "sum", "mean", "prod", "amax", "amin"]
+Reduction = Literal["write", "sum", "mean", "prod", "amax", "amin", "argmax", "argmin", "logsumexp", "moments"]
 EXTREMES = ("amax", "amin")
+
+# A joint reduction is one of all a node's outputs together. These are its totals of nothing. An entry's terms are the
+# totals of that entry alone.
+JOINT: dict[str, tuple[float, ...]] = {
+    "argmax": (0, -1, -1),  # a value, its entry, and any label of that. The first of equals wins, and NaN beats all.
+    "argmin": (0, -1, -1),
+    "logsumexp": (-inf, 0),  # the maximum, and the sum of exp(x - maximum)
+    "moments": (0, 0, 0),  # the mean, the sum of squared distances from it, and the count
+}
 
 
 class Update(NamedTuple):

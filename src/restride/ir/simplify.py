@@ -10,6 +10,7 @@ from restride.ir.dtypes import word
 from restride.ir.nodes import (
     DATA_FIELDS,
     AnyNode,
+    Banded,
     Compact,
     Computed,
     Gather,
@@ -29,7 +30,11 @@ def simplify(node: AnyNode) -> AnyNode:
     if node.is_arithmetic or any(view.dtype != node.target.dtype for view in node.views("source")):
         return node
     widest = WIDEST_WORD // node.target.dtype.size
-    factor = 1 if any(node.constants) else min(_lanes(node, node.views("source", "base")), widest)
+    factor = (
+        1
+        if any(node.constants) or isinstance(node, Banded)
+        else min(_lanes(node, node.views("source", "base")), widest)
+    )
     node = _as_words(node, factor)
     return _merge(_sort(node)) if factor > 1 else node
 

@@ -1,17 +1,21 @@
 """A term: what one entry brings to a reduction, as a small typed expression over a node's sources and scalars.
 
-`alpha * source` in fp32 is `Apply("mul", FLOAT32, (Read(0), Scalar(0)))`. A term holds no size and no value, so it is
-part of a kernel's structure.
+`alpha * source` in fp32 is `Apply("mul", FLOAT32, (Read(0), Scalar(0)))`. A term holds no size and no value of a call's,
+so it is part of a kernel's structure.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from math import nan
 from typing import Literal
 
 from restride.ir.dtypes import DType
 
-Operation = Literal["cast", "add", "mul", "equal"]
+Operation = Literal["cast", "add", "sub", "mul", "div", "exp", "log", "equal", "less", "where"]
+
+# What a source's coordinate on the indexed axis is, for an entry that is visited in sorted order.
+Row = Literal["entry", "position", "key", "neighbour"]
 
 
 @dataclass(frozen=True)
@@ -36,15 +40,38 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Whole:
+    """A small integer."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class RowNumber:
+    """An entry's own number, or its neighbour's, as an int32."""
+
+    row: Row
+
+
+@dataclass(frozen=True)
+class IsPadding:
+    """1 if an entry's neighbour is the one that the node ignores, and otherwise 0."""
+
+
+@dataclass(frozen=True)
 class Apply:
-    """The operands are converted to `dtype`, which is also the result's type: "equal" gives 0 or 1."""
+    """The operands are converted to `dtype`, which is also the result's type. A comparison gives 0 or 1."""
 
     operation: Operation
     dtype: DType
     operands: tuple["Term", ...]
 
 
-Term = Read | ReadTimesI | Scalar | Apply
+Term = Read | ReadTimesI | Scalar | Whole | RowNumber | IsPadding | Apply
+
+
+def apply(operation: Operation, dtype: DType, *operands: Term | int) -> Term:
+    return Apply(operation, dtype, tuple(Whole(one) if isinstance(one, int) else one for one in operands))
 
 
 def product(dtype: DType, factors: Sequence[Term]) -> Term:
@@ -58,8 +85,8 @@ def value_of(term: Term, sources: Sequence[float]) -> float:
             return sources[source]
         case Apply("cast", _, (operand,)):
             return value_of(operand, sources)
-        case Apply(operation, _, operands):
+        case Apply("add" | "mul" | "equal" as operation, _, operands):
             left, right = (value_of(operand, sources) for operand in operands)
             equal = float(left == right) if left == left and right == right else left + right
             return {"add": left + right, "mul": left * right, "equal": equal}[operation]
-    return float("nan")
+    return nan

@@ -1,9 +1,10 @@
 """How a node sees memory: buffers through strides, ids, and windows on axes."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from restride.ir.arithmetic import power_dividing
+from restride.ir.arithmetic import ceil_div, power_dividing
 from restride.ir.dtypes import DType
 from restride.symbolic.tracer import largest
 
@@ -11,7 +12,9 @@ VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment 
 
 # A view's slot says which buffer it lies in. A call's tensors count from 1.
 RESULT, SCRATCH = 0, -1
-ZEROS = -2  # no buffer: a base that is known to be zero
+ZEROS = -2  # no buffer: a base that is known to be zero, or a target that nobody wants
+SECOND_RESULT = -3  # and further ones below it
+SCRATCH_ALIGNMENT = 256  # no two scratch arrays share a cache line
 
 WindowMode = Literal["constant", "reflect", "replicate", "circular", "reversed"]
 
@@ -31,6 +34,18 @@ class View(NamedTuple):
     def advanced(self, elements: int) -> "View":
         step = elements * self.dtype.size
         return self._replace(alignment=power_dividing(self.alignment, step), offset=self.offset + step)
+
+
+@dataclass(kw_only=True)
+class Scratch:
+    """Memory that lives for the length of a call."""
+
+    scratch_bytes: int = 0
+
+    def scratch(self, dtype: DType, length: int, strides: tuple[int, ...] = ()) -> View:
+        view = View(SCRATCH, dtype, strides, offset=self.scratch_bytes)
+        self.scratch_bytes += ceil_div(length * dtype.size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        return view
 
 
 class Span(NamedTuple):
@@ -62,8 +77,11 @@ class Segments(NamedTuple):
     """
 
     keys: View
-    order: View  # the entry at each sorted position
+    order: View | None  # the entry at each sorted position; None if that is the position itself
     offsets: View  # dense: where each key's segment starts, and the last ends; else where the one starting here ends
+
+    def arrays(self) -> dict[str, View]:
+        return {name: view for name, view in self._asdict().items() if view}
 
 
 class Window(NamedTuple):

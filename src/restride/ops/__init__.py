@@ -1,60 +1,34 @@
 """PyTorch's rules, one file per family, and the table of operators."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
-from restride.ops import advanced, concat, contract, copy, masked, pad, put, reorder, repeat, scatter, select, slices
+from restride.ops import (
+    advanced,
+    bags,
+    concat,
+    contract,
+    copy,
+    counting,
+    groups,
+    inlay,
+    masked,
+    pad,
+    put,
+    reorder,
+    repeat,
+    scatter,
+    segments,
+    select,
+    slices,
+    sliding,
+    sparse,
+)
 from restride.ops.operand import Lowering
+from restride.ops.operator import Operator, always, never
 
-Arguments = tuple[Any, ...]
-
-
-def _always(*_: object) -> bool:
-    return True
-
-
-def _never(*_: object) -> bool:
-    return False
-
-
-class Operator(NamedTuple):
-    """Its functions take ATen's arguments, all by position, and without `out`."""
-
-    name: str
-    lower: Callable[..., Lowering]  # takes `out` first, and operands for tensors
-    size: Callable[..., float]  # quickly says how many bytes the call counts as; takes any `Layout` for a tensor
-    overloads: tuple[str, ...]
-    aliases: tuple[str, ...] = ()  # operators that PyTorch lowers to this one
-    updates_first: bool = False  # `out` may be the first argument itself
-    indexed: bool = False  # the values of a tensor may lead out of range
-    needs_adapting: Callable[..., bool] = _never  # takes any `Layout` too
-    adapt: Callable[..., Arguments] | None = None  # then turns ATen's tensors into those that `lower` can take
-    summarize: Callable[..., list[Any]] | None = None  # adds a summary to the operands; see Note [Pieces]
-    refuses_overlap: bool = True  # PyTorch does, between a dense input and what is written
-    translate: Callable[..., Arguments] | None = None  # comes first, where the overload's name is an argument
-
-    # For the drop-in alone. These take any `Layout` too.
-    input_count: Callable[..., int] = lambda *_: 0  # of a concat
-    stays_in_python: Callable[..., bool] = _never  # or may come back there, as a number that changes does
-    discount: Callable[..., int] = lambda *_: 1  # divides the fast path's threshold, where PyTorch is slow when small
-    must_repeat: Callable[..., bool] = _never  # bit for bit, in any mode
-    is_unordered: Callable[..., bool] = _never  # in PyTorch, which in deterministic mode then sorts or refuses
-    refusal: Callable[..., str | None] | None = None  # why a call stays PyTorch's whatever its size
-    replanning: Callable[..., int] = lambda *_: 0  # how many times `min_bytes` it must be after `adapt` has changed it
-    above_autograd: tuple[str, ...] = ()  # overloads that may need a derivative of ours; see Note [Own derivatives]
-    is_composite: bool = False  # PyTorch has none for them
-    has_inexact_gradient: Callable[..., bool] = _never  # in PyTorch
-    opt_in: bool = False  # served only if it is asked for by name
-
-    def with_defaults(self, args: Sequence[Any]) -> Arguments:
-        """As a back end's replacement takes them."""
-        given = inspect.signature(self.lower).bind(None, *args)
-        given.apply_defaults()
-        for name in ("sparse_grad", "summary", "tables"):
-            given.arguments.pop(name, None)
-        return given.args[1:]
+__all__ = ["BY_OVERLOAD", "CONTRACT", "FORMULA", "OPERATORS", "REPLACEABLE", "SORT", "STATISTICS", "Operator"]
 
 
 def _updating(
@@ -68,8 +42,16 @@ def _updating(
 ) -> Operator:
     """An operator with a functional and an in-place overload for each of its forms, and these others."""
     overloads = (*(name + ending + form for ending in ("", "_") for form in forms), *others)
-    fields.setdefault("is_unordered", _always)
+    fields.setdefault("is_unordered", always)
     return Operator(name, lower, size, overloads, (f"{name}_", *aliases), True, True, **fields)
+
+
+def _dropped_in(
+    name: str, lower: Callable[..., Lowering], size: Callable[..., float], *overloads: str, **fields: Any
+) -> Operator:
+    """An operator with no direct call. One that is adapted always is, unless it says when."""
+    fields.setdefault("needs_adapting", always if "adapt" in fields else never)
+    return Operator(name, lower, size, overloads or (name,), is_direct=False, **fields)
 
 
 SCATTER_FORMS = (".src", ".value", ".reduce", ".value_reduce")
@@ -108,7 +90,7 @@ OPERATORS = {
             needs_adapting=masked.masked_scatter_needs_adapting,
             adapt=masked.masked_scatter_arguments,
             refuses_overlap=False,
-            is_unordered=_never,
+            is_unordered=never,
         ),
         _updating(
             "index_add",
@@ -136,7 +118,7 @@ OPERATORS = {
             needs_adapting=slices.index_fill_needs_adapting,
             adapt=slices.index_fill_arguments,
             stays_in_python=scatter.sends_number,
-            is_unordered=_never,
+            is_unordered=never,
         ),
         _updating(
             "scatter",
@@ -179,7 +161,7 @@ OPERATORS = {
             translate=put.index_put_overload,
             must_repeat=put.accumulates,
             discount=put.index_put_discount,
-            is_unordered=_always,
+            is_unordered=always,
         ),
         _updating(
             "put",
@@ -197,8 +179,8 @@ OPERATORS = {
             indexed=True,
             needs_adapting=put.embedding_backward_needs_adapting,
             adapt=put.embedding_backward_arguments,
-            must_repeat=_always,
-            is_unordered=_always,
+            must_repeat=always,
+            is_unordered=always,
         ),
         Operator("repeat", repeat.repeat, repeat.repeat_bytes, ("repeat",), ("tile",)),
         Operator(
@@ -207,7 +189,7 @@ OPERATORS = {
             repeat.run_ids_bytes,
             ("repeat_interleave.Tensor",),
             indexed=True,
-            needs_adapting=_always,
+            needs_adapting=always,
             adapt=repeat.run_ids_arguments,
         ),
         Operator(
@@ -258,22 +240,143 @@ OPERATORS = {
             needs_adapting=pad.pad_backward_needs_adapting,
             adapt=pad.pad_backward_arguments,
             translate=pad.pad_backward_overload,
-            is_unordered=_always,
+            is_unordered=always,
         ),
         Operator(
             "clone", copy.clone, copy.first_bytes, ("clone",), ("contiguous", "reshape"), refusal=copy.clone_refusal
         ),
-        Operator(
-            "copy_", copy.copy, copy.first_bytes, ("copy_",), updates_first=True, refusal=copy.copy_refusal, opt_in=True
+        _dropped_in("copy_", copy.copy, copy.first_bytes, updates_first=True, refusal=copy.copy_refusal, opt_in=True),
+        _dropped_in(
+            "embedding_bag",
+            bags.embedding_bag,
+            bags.bag_bytes,
+            "_embedding_bag",
+            "_embedding_bag_forward_only",
+            indexed=True,
+            is_unordered=always,
         ),
+        _dropped_in(
+            "embedding_bag_backward",
+            bags.bag_backward,
+            bags.bag_backward_bytes,
+            "_embedding_bag_dense_backward",
+            indexed=True,
+            is_unordered=always,
+        ),
+        _dropped_in(
+            "embedding_bag_weights_backward",
+            bags.weights_backward,
+            bags.weights_backward_bytes,
+            "_embedding_bag_per_sample_weights_backward",
+            indexed=True,
+            is_unordered=always,
+        ),
+        _dropped_in(
+            "segment_reduce",
+            segments.segment_reduce,
+            segments.segment_bytes,
+            keywords=segments.KEYWORDS,
+            indexed=True,
+            needs_adapting=segments.has_lengths,
+            adapt=segments.by_offsets,
+            refusal=segments.refusal,
+            is_unordered=always,
+        ),
+        _dropped_in(
+            "segment_reduce_backward",
+            segments.segment_backward,
+            segments.backward_bytes,
+            "_segment_reduce_backward",
+            keywords=segments.BACKWARD_KEYWORDS,
+            indexed=True,
+            needs_adapting=segments.backward_has_lengths,
+            adapt=segments.backward_by_offsets,
+            refusal=segments.backward_refusal,
+        ),
+        _dropped_in(
+            "coalesce",
+            sparse.coalesce,
+            sparse.coalesce_bytes,
+            "_coalesce",
+            layouts=("Sparse",),
+            indexed=True,
+            translate=sparse.coalesce_overload,
+            adapt=sparse.coalesce_arguments,
+            assemble=sparse.coalesced,
+            is_unordered=always,
+        ),
+        _dropped_in(
+            "sparse_add",
+            sparse.add,
+            sparse.add_bytes,
+            "add.Tensor",
+            "add_.Tensor",
+            layouts=("Sparse",),
+            updates_first=True,
+            indexed=True,
+            translate=sparse.add_overload,
+            stays_in_python=always,
+            is_unordered=always,
+        ),
+        _dropped_in(
+            "sparse_mm",
+            sparse.product,
+            sparse.product_bytes,
+            "addmm",
+            layouts=("Sparse", "SparseCsr"),
+            keywords=(("beta", 1), ("alpha", 1)),
+            indexed=True,
+            translate=sparse.product_overload,
+            stays_in_python=always,
+            is_unordered=always,
+        ),
+        _dropped_in(
+            "bincount", counting.bincount, counting.ids_bytes, adapt=counting.bincount_arguments, is_unordered=always
+        ),
+        _dropped_in(
+            "unique",
+            counting.unique,
+            counting.ids_bytes,
+            "_unique2",
+            adapt=counting.unique_arguments,
+            assemble=counting.unique_results,
+            refusal=counting.unique_refusal,
+        ),
+        _dropped_in(
+            "nonzero",
+            counting.nonzero,
+            counting.nonzero_bytes,
+            assemble=counting.nonzero_result,
+            refusal=counting.nonzero_refusal,
+        ),
+        _dropped_in(
+            "slice_scatter",
+            inlay.slice_scatter,
+            copy.first_bytes,
+            adapt=inlay.whole_base,
+            refusal=inlay.slice_scatter_refusal,
+        ),
+        _dropped_in("select_scatter", inlay.select_scatter, copy.first_bytes, adapt=inlay.whole_base),
+        _dropped_in("diagonal_scatter", inlay.diagonal_scatter, inlay.diagonal_scatter_bytes, adapt=inlay.whole_base),
+        _dropped_in("slice_backward", inlay.slice_backward, inlay.shaped_bytes, refusal=inlay.slice_backward_refusal),
+        _dropped_in("select_backward", inlay.select_backward, inlay.shaped_bytes),
+        _dropped_in("diagonal_backward", inlay.diagonal_backward, inlay.diagonal_backward_bytes),
+        _dropped_in("tril", inlay.tril, copy.first_bytes),
+        _dropped_in("triu", inlay.triu, copy.first_bytes),
+        _dropped_in("im2col", sliding.im2col, sliding.im2col_bytes),
+        _dropped_in("col2im", sliding.col2im, copy.first_bytes, is_unordered=always),
+        _dropped_in("unfold_backward", sliding.unfold_backward, copy.first_bytes, is_unordered=always),
     )
 }
 
 BY_OVERLOAD = {overload: operator for operator in OPERATORS.values() for overload in operator.overloads}
 
-# The steps of `gather_reduce`. PyTorch has no such operators, so they are neither routed nor replaced.
+# The steps of `gather_reduce` and of the functions over groups. PyTorch has no such operators, so they are neither routed nor replaced.
 SORT = Operator("gather_reduce_sort", contract.sort, lambda *_: inf, ("sort",), indexed=True)
 CONTRACT = Operator("gather_reduce", contract.contract, lambda *_: inf, ("contract",), indexed=True)
+STATISTICS = Operator("segment_statistics", groups.statistics, lambda *_: inf, ("statistics",))
+FORMULA = Operator("segment_formula", groups.formula, lambda *_: inf, ("formula",))
 
 # By a back end. The others' arguments are not PyTorch's by then, or their results cannot be made beforehand.
-REPLACEABLE = OPERATORS.keys() - {"index", "masked_select", "repeat_interleave", "pad_backward", "copy_"}
+REPLACEABLE = {name for name, operator in OPERATORS.items() if operator.is_direct}
+REPLACEABLE -= {"index", "masked_select", "repeat_interleave", "pad_backward"}

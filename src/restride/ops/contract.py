@@ -11,9 +11,9 @@ from typing import cast
 import torch
 
 from restride.ir.dtypes import INT32, accumulator
-from restride.ir.nodes import EdgeMap, Fill, Output, Row, SegmentReduce, Sort
+from restride.ir.nodes import EdgeMap, Fill, Output, SegmentReduce, Sort
 from restride.ir.reduction import Reduction, Update
-from restride.ir.terms import Apply, Read, Term, product
+from restride.ir.terms import Apply, Read, Row, Term, product
 from restride.ir.views import VECTOR_BYTES, ZEROS, Index, Segments, View
 from restride.ops.operand import Lowering, Operand, require_something_to_index, result_of
 
@@ -36,7 +36,7 @@ def sort(out: None, index: Operand, sizes: Sequence[int]) -> Lowering:
         return Lowering(kept, [_zeros(kept)])
     ids, section = kept.view().strided((1,)), section_length(count)
     gaps = Fill((3, SECTION_UNIT), ids.advanced(section - SECTION_UNIT).strided((section, 1)))
-    sorting = Sort((count,), 0, (Index(index.view().strided(index.strides), (size,)),), ids, _segments(kept, count))
+    sorting = Sort((count,), 0, (Index(index.view().strided(index.strides), (size,)),), ids, kept_segments(kept, count))
     return Lowering(kept, [sorting] if count == section else [gaps, sorting])
 
 
@@ -79,7 +79,7 @@ def contract(
     target, sources = spread(result), tuple(map(spread, factors))
     update = Update(cast(Reduction, reduce or "sum"), include_self=False)
     output = Output(target, _term(sources, tested, target), update, target._replace(slot=ZEROS) if reduce else None)
-    kind, segments = SegmentReduce if reduce else EdgeMap, _segments(kept, count)
+    kind, segments = SegmentReduce if reduce else EdgeMap, kept_segments(kept, count)
     return Lowering(
         result, [kind(space, 0, (keys,), (output,), sources, segments=segments, rows=kinds, neighbours=far)]
     )
@@ -94,7 +94,7 @@ def _term(sources: Sequence[View], tested: int, target: View) -> Term:
     return product(dtype, [Apply("equal", dtype, (rounded, reads[-1])), *reads[:count]])
 
 
-def _segments(kept: Operand, count: int) -> Segments:
+def kept_segments(kept: Operand, count: int) -> Segments:
     return Segments(*(kept.view().strided(()).advanced(number * section_length(count)) for number in (1, 2, 3)))
 
 

@@ -25,7 +25,9 @@ def masked_rows(source: Operand, mask: Operand) -> Lowering:
     result = result_of(None, (mask.numel(), *row), source.dtype)
     packed = result.view(dense_strides(source.shape, range(source.rank)))
     choices = mask.index_view((*mask.strides, *(0,) * len(row)))
-    return Lowering(result, [Compact((*source.shape, parts(source.dtype)), packed, source.view(), choices)])
+    return Lowering(
+        result, [Compact((*source.shape, parts(source.dtype)), packed, source.view(), choices)], measured=[result.slot]
+    )
 
 
 def masked_scatter(out: Operand | None, base: Operand, mask: Operand, source: Operand) -> Lowering:

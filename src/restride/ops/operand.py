@@ -12,7 +12,7 @@ from restride.errors import EmptyAxis, Invalid, Unsupported
 from restride.ir.arithmetic import dense_strides, power_dividing
 from restride.ir.dtypes import DType
 from restride.ir.nodes import Node
-from restride.ir.views import RESULT, VECTOR_BYTES, View
+from restride.ir.views import RESULT, SECOND_RESULT, VECTOR_BYTES, Scratch, View
 from restride.ops.layouts import channels_last_order, clone_strides, looks_channels_last, may_overlap_itself
 from restride.symbolic.tracer import largest, settled
 
@@ -76,15 +76,29 @@ class Operand(NamedTuple):
             self.slot, dtype, (*(stride * halves for stride in own), 1), power_dividing(VECTOR_BYTES, self.excess)
         )
 
+    def array(self) -> View:
+        """Of reals, with the tensor's own axes alone."""
+        return self.view().strided(self.strides)
+
+    def moved_first(self, axis: int) -> "Operand":
+        shape, strides = ((own[axis], *own[:axis], *own[axis + 1 :]) for own in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
     def index_view(self, strides: Sequence[int]) -> View:
         """The tensor as an index, which is the same for both halves of a complex number."""
         return self.view().strided((*strides, 0))
 
 
 @dataclass
-class Lowering:
+class Lowering(Scratch):
     result: Operand
     nodes: list[Node] = field(default_factory=list)
+    others: list[Operand] = field(default_factory=list)  # further results
+    measured: list[int] = field(default_factory=list)  # the slots of the results that are made to measure
+
+    def another(self, shape: Sequence[int], dtype: torch.dtype) -> Operand:
+        self.others.append(result_of(None, shape, dtype)._replace(slot=SECOND_RESULT - len(self.others)))
+        return self.others[-1]
 
     def least_bytes(self) -> int:
         return sum(node.least_bytes() for node in self.nodes if 0 not in node.shape)

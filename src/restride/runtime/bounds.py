@@ -10,7 +10,7 @@ from torch import Tensor
 from restride.backends import detect
 from restride.compiler.pipeline import Config
 from restride.errors import BadIndex, EmptyAxis
-from restride.ir.nodes import Expand, Indexed, Node, OverSegments, RunLengthDecode
+from restride.ir.nodes import Expand, Indexed, Node, OverSegments, Partition, RunLengthDecode
 from restride.ops import Operator
 from restride.runtime import memory, signature
 
@@ -25,19 +25,19 @@ def check(operator: Operator, args: Sequence[Any], out: Tensor | None, config: C
     try:
         nodes = signature.lowered(operator, args, key).nodes
     except EmptyAxis as empty:
-        problems = [_bad_id(tensors[empty.slot - 1], 0)]
+        problems = [bad_id(tensors[empty.slot - 1], 0)]
     else:
         slots = [tensors[0], *tensors]  # no index lies in the result's
         given = [index for node in nodes if isinstance(node, Indexed) for index in node.indices]
         given += [node.neighbours for node in nodes if isinstance(node, OverSegments) and node.neighbours]
         indices = {index.view.slot: index for index in given if not index.trusted}
-        problems = [_bad_id(slots[slot], prod(one.lengths), one.wraps, one.ignored) for slot, one in indices.items()]
+        problems = [bad_id(slots[slot], prod(one.lengths), one.wraps, one.ignored) for slot, one in indices.items()]
         problems += [_bad_count(node, slots) for node in nodes]
     if problem := next(filter(None, problems), None):
         raise BadIndex(f"{operator.name}(): {problem}")
 
 
-def _bad_id(ids: Tensor, bound: int, wraps: bool = False, ignored: int | None = None) -> str | None:
+def bad_id(ids: Tensor, bound: int, wraps: bool = False, ignored: int | None = None) -> str | None:
     least, stored = -bound * wraps, memory.unexpanded(ids)  # the first bad id lies at 0 on the axes that are left out
     if not stored.numel():
         return None
@@ -52,7 +52,20 @@ def _bad_id(ids: Tensor, bound: int, wraps: bool = False, ignored: int | None = 
     return f"index {int(stored[position])} at position {list(position)} is out of bounds for a size of {bound}"
 
 
+def bad_offset(offsets: Tensor, entries: int) -> str | None:
+    """They must ascend along their last axis, from 0 or more to `entries` or less."""
+    is_outside = (offsets < 0) | (offsets > entries)
+    is_bad = is_outside | (offsets.diff(prepend=offsets[..., :1]) < 0)
+    if not is_bad.any():
+        return None
+    position = first_true(is_bad)
+    fault = f"out of bounds for {entries} entries" if is_outside[position] else "less than the one before it"
+    return f"offset {int(offsets[position])} at position {list(position)} is {fault}"
+
+
 def _bad_count(node: Node, slots: Sequence[Tensor]) -> str | None:
+    if isinstance(node, Partition):
+        return bad_offset(slots[node.starts.slot][: node.segment_count + (not node.covers)], node.shape[0])
     if isinstance(node, RunLengthDecode):
         counts, total = slots[1], int(slots[node.ends.slot][-1])
         if int(slots[node.shortest.slot]) < 0:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from restride.compiler.arguments import Result
 from restride.compiler.pipeline import Config
 from restride.errors import BadIndex, ShortOfMemory
 from restride.ir.nodes import ScatterReduce
@@ -38,7 +39,7 @@ class Call:
             )
             LAUNCHERS.put(key, launcher, len(self.tensors) + 1 + config.parts)
         self.operator, self.args, self.out, self.launcher = operator, args, out, launcher
-        self._reserved: tuple[Tensor, Tensor | None] | None = None
+        self._reserved: tuple[list[Tensor], Tensor | None] | None = None
         # Whether the next call with such layouts is the same job, on its own tensors.
         self.is_repeatable = not config.capturing and (not key.in_place or out is self.tensors[0])
 
@@ -74,7 +75,7 @@ class Call:
         if out is not None:
             if (call := self.without_overlap()) is not self:
                 return call.ready()
-            if out.shape != launcher.job.shape:
+            if out.shape != launcher.job.results[0].shape:
                 return self._with_resized(out)
             if not (launcher.signature.in_place or memory.is_stored(out)):
                 self._refuse_unstored()
@@ -82,16 +83,15 @@ class Call:
             launcher.load(wait)
         return self._with_memory()
 
-    def run(self) -> Tensor:
+    def run(self) -> Result:
         launcher = self.launcher
-        (result, scratch), self._reserved = self._reserved or (self._new_result(), launcher.new_scratch()), None
+        (results, scratch), self._reserved = self._reserved or (self._new_results(), launcher.new_scratch()), None
         logger.debug("%s: %s", self.operator.name, launcher.job.schedule)
         if replacement := launcher.backend.operators.get(self.operator.name):
-            replacement(*self.operator.with_defaults(self.args), out=result)
-            return result
+            replacement(*self.operator.with_defaults(self.args), out=results[0])
+            return results[0]
         try:
-            address = 0 if launcher.job.measure else result.data_ptr()
-            return launcher([result, *self.tensors], [address, *self._addresses], scratch)
+            return launcher(results, self.tensors, self._addresses, scratch)
         except BadIndex as error:
             raise BadIndex(f"{self.operator.name}(): {error}") from None
 
@@ -103,7 +103,7 @@ class Call:
         return call
 
     def _with_resized(self, out: Tensor) -> "Call":
-        shape, strides = self.launcher.job.shape, self.launcher.job.strides
+        shape, strides = self.launcher.job.results[0][1:3]
         call = self._like(
             self.args, out.new_empty(0).set_(out.untyped_storage(), out.storage_offset(), shape, strides)
         ).ready()
@@ -111,7 +111,7 @@ class Call:
             message = f"An output with one or more elements was resized since it had shape {list(out.shape)}"
             warnings.warn(f"{message}, which does not match the required shape {list(shape)}.", stacklevel=4)
         call.out = out.resize_(shape).as_strided_(shape, strides)
-        call._reserved = call._reserved and (out, call._reserved[1])
+        call._reserved = call._reserved and ([out], call._reserved[1])
         return call
 
     def _comes_near(self, out: Tensor) -> bool:
@@ -123,16 +123,16 @@ class Call:
 
     def _refuse_unstored(self) -> None:
         is_replaced = self.operator.name in self.launcher.backend.operators
-        written = self.out if self.out is not None and self.out.shape == self.launcher.job.shape else None
+        written = self.out if self.out is not None and self.out.shape == self.launcher.job.results[0].shape else None
         for slot, tensor in enumerate((written, *self.tensors)):
             if tensor is not None and not memory.is_stored(tensor) and (is_replaced or self.launcher.touches(slot)):
                 memory.refuse_unstored(tensor)
 
     def _with_memory(self) -> "Call":
         """This call, or else the first leaner one whose scratch fits."""
-        result = self._new_result()
+        results = self._new_results()
         try:
-            self._reserved = result, self.launcher.new_scratch()
+            self._reserved = results, self.launcher.new_scratch()
             return self
         except RuntimeError:  # not every device's allocator raises an OutOfMemoryError
             if self.operator.name not in OPERATORS:  # gather_reduce has no lean plan, and PyTorch would need more
@@ -140,7 +140,7 @@ class Call:
             for parts in PARTS:
                 call = self._like(self.args, self.out, parts)
                 with contextlib.suppress(RuntimeError):
-                    call._reserved = result, call.launcher.new_scratch()
+                    call._reserved = results, call.launcher.new_scratch()
                 if call._reserved:
                     call.launcher.load()
                     return call
@@ -154,7 +154,5 @@ class Call:
         promised = any(node.update.repeatable or (node.rounds and node.target.dtype.size < 4) for node in scatters)
         return not (promised or self.launcher.deterministic)
 
-    def _new_result(self) -> Tensor:
-        if self.launcher.job.measure:  # any tensor holds the result's slot until then
-            return self.tensors[0]
-        return self.launcher.new_result(self.launcher.job.shape) if self.out is None else self.out
+    def _new_results(self) -> list[Tensor]:
+        return self.launcher.new_results() if self.out is None else [self.out]

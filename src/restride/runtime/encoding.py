@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from restride.codegen.launch import Launch
-from restride.compiler.executable import Job
+from restride.compiler.executable import Allocation, Job
 from restride.runtime.private import Handle
 from restride.symbolic.formula import INT64_MAX, INT64_MIN, OPERATIONS, Formula
 
@@ -24,9 +24,13 @@ def answer(sizes: Sequence[int], verdict: int, each_piece: bool, formula: Formul
 
 def job(job: Job, written: int, handles: Sequence[Handle]) -> list[int]:
     """An Executable's, whose numbers are registers."""
-    lists = chain.from_iterable((len(numbers), *numbers) for numbers in (job.shape, job.strides, job.measure))
-    launches = list(map(_launch, job.launches, handles))
-    return [written, job.least_bytes, job.scratch_bytes, job.table_columns, *lists, *_listed(launches)]
+    launches, results = list(map(_launch, job.launches, handles)), list(map(_result, job.results))
+    sizes = job.least_bytes, job.scratch_bytes, job.table_columns
+    return [written, *sizes, *_listed(results), len(job.measure), *job.measure, *_listed(launches)]
+
+
+def _result(result: Allocation) -> list[int]:
+    return [len(result.shape), *result.shape, len(result.strides), *result.strides, result.is_measured]
 
 
 def _launch(launch: Launch, handle: Handle) -> list[int]:

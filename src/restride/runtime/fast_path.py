@@ -22,6 +22,7 @@ from torch import Tensor
 
 from restride.backends import detect
 from restride.backends.profile import Backend, Driver
+from restride.compiler.arguments import Result
 from restride.runtime import building, encoding, launcher, loader, private, settings
 from restride.runtime.bounded import BoundedCache
 from restride.symbolic.formula import Formula
@@ -42,7 +43,7 @@ _fresh_numbers = itertools.count(UNCOUNTED + 1)
 _seeds: BoundedCache[int] = BoundedCache(capacity=4096)
 _fresh_seeds = itertools.count(1)
 _library: ctypes.PyDLL | None = None
-_run: Callable[[int, Sequence[Any], Callable[[], Tensor], bool], Tensor] | None = None
+_run: Callable[[int, Sequence[Any], Callable[[], Result], bool], Result] | None = None
 _driver: Driver | None = None
 _places: list[Place | None] = []  # in the order that they were put up; None where a newer one lies above
 _owners: dict[int, object] = private.immortal({})  # of every kernel that it may launch
@@ -71,7 +72,7 @@ def launches_for(backend: Backend) -> bool:
     return True
 
 
-def run(key: Hashable, args: Sequence[Any], function: Callable[[], Tensor], is_outermost: bool = False) -> Tensor:
+def run(key: Hashable, args: Sequence[Any], function: Callable[[], Result], is_outermost: bool = False) -> Result:
     """What `function` does. It is a call on `args`, and depends on nothing else but `key`.
 
     One that `is_outermost` has yet to pass autograd and any modes, and is left to `function` wherever those have a say.
@@ -84,12 +85,18 @@ def is_listening() -> bool:
     return bool(_library and _library.is_listening())
 
 
+def stop_listening() -> None:
+    """Python has a part in this thread's call that no answer holds."""
+    if _library:
+        _library.stop_listening()
+
+
 def declined(verdict: Verdict | None, formula: Formula, sizes: Sequence[int]) -> None:
     """This thread's call goes to PyTorch, as do all that pass these guards. Without a verdict, they are not counted."""
     _tell(encoding.answer(sizes, _number(verdict) if verdict else UNCOUNTED, False, formula), None)
 
 
-def served(ran: launcher.Launcher, result: Tensor) -> None:
+def served(ran: launcher.Launcher, result: Result) -> None:
     """This thread's call was this job, on the call's own tensors, and nothing else."""
     (formula, job), signature = ran.executable, ran.signature
     handles = [kernel.handle for kernel in ran.kernels or () if kernel.handle]
@@ -163,7 +170,7 @@ def launch_count() -> int:
     return launcher.launch_count + (int(_library.launch_count()) if _library else 0)
 
 
-def _tell(words: bytes, result: Tensor | None) -> None:
+def _tell(words: bytes, result: Result | None) -> None:
     cast(ctypes.PyDLL, _library).tell(words, len(words) // 8, ctypes.py_object(result))
 
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from restride.backends import detect
-from restride.ir.views import RESULT, SCRATCH
+from restride.compiler.arguments import Result
+from restride.compiler.executable import Allocation
+from restride.ir.views import SCRATCH
 from restride.runtime import loader, memory
 from restride.runtime.signature import Bound, Signature
 
@@ -46,52 +48,67 @@ class Launcher:
         """Of some tensors only the layout counts."""
         return bool(self._table) or any(own == slot for launch in self.job.launches for own, _ in launch.pointers)
 
-    def new_result(self, shape: Sequence[int]) -> Tensor:
-        return allocate(shape, self.job.strides, self.job.dtype, self.device, self.deterministic)
+    def new_results(self) -> list[Tensor]:
+        """One that is made to measure starts with no rows."""
+        return [self._new(result, 0 if result.is_measured else None) for result in self.job.results]
 
     def new_scratch(self) -> Tensor | None:
         size = self.job.scratch_bytes
         return allocate((size,), (1,), torch.uint8, self.device, self.deterministic) if size else None
 
-    def __call__(self, tensors: list[Tensor], addresses: list[int], scratch: Tensor | None) -> Tensor:
-        """Run on the result and the call's tensors, in slot order. Both lists grow by the scratch."""
+    def __call__(
+        self, results: list[Tensor], inputs: Sequence[Tensor], addresses: list[int], scratch: Tensor | None
+    ) -> Result:
+        """`addresses` are those of the inputs."""
         global launch_count
         # Triton launches on the current device, whatever the tensors' is.
         if self._current_device and self._current_device() != self.device.index:
             with self.backend.guard(self.device):
-                return self(tensors, addresses, scratch)
-        job, last = self.job, len(tensors) - 1
+                return self(results, inputs, addresses, scratch)
+        job, last = self.job, len(inputs)
         if scratch is not None and self._table:
-            self._upload(scratch, addresses[1:])
-        addresses.append(0 if scratch is None else scratch.data_ptr())
-        tensors.append(tensors[0] if scratch is None else scratch)
-        for kernel, launch in zip(self.kernels or (), job.launches):  # noqa: B905, since the keyword takes 0.2 µs
-            if job.measure and launch is job.launches[-1]:
-                tensors[RESULT] = self._made_to_measure(tensors[SCRATCH])
-                addresses[RESULT] = tensors[RESULT].data_ptr()
-                if not tensors[RESULT].numel():
+            self._upload(scratch, addresses)
+        tensors, starts = _by_slot(results, inputs, addresses, scratch)
+        for number, (kernel, launch) in enumerate(zip(self.kernels or (), job.launches)):  # noqa: B905, as it is slow
+            if job.measure and number == job.measure[0]:
+                results = self._made_to_measure(results, tensors[SCRATCH])
+                if not results[0].numel():
                     break
+                tensors, starts = _by_slot(results, inputs, addresses, scratch)
             # A concat's kernel has pointers to spare, which it never follows.
             places = [(slot if slot <= last else last, offset) for slot, offset in launch.pointers]
             if kernel.by_address:
-                pointers = [addresses[slot] + offset for slot, offset in places]
+                pointers = [starts[slot] + offset for slot, offset in places]
             else:
                 typed = zip(places, launch.kernel.types, strict=True)
                 pointers = [loader.pointer(tensors[slot], offset, dtype) for (slot, offset), dtype in typed]
             launch_count += 1
             kernel.launch(launch.programs, *pointers, *launch.scalars)
-        return tensors[RESULT]
+        return tuple(results) if len(results) > 1 else results[0]
 
-    def _made_to_measure(self, scratch: Tensor) -> Tensor:
+    def _new(self, result: Allocation, rows: int | None) -> Tensor:
+        shape = result.shape if rows is None else (rows, *result.shape[1:])
+        return allocate(shape, result.strides, result.dtype, self.device, self.deterministic)
+
+    def _made_to_measure(self, results: list[Tensor], scratch: Tensor) -> list[Tensor]:
         """This waits for the device."""
-        job, (place, row_bytes) = self.job, self.job.measure
+        (_, place, row_bytes), first = self.job.measure, self.job.results[0]
         size = int(scratch[place : place + 8].view(torch.int64)) * row_bytes
-        return self.new_result((size // (job.strides[0] * job.dtype.itemsize), *job.shape[1:]))
+        rows, pairs = size // (first.strides[0] * first.dtype.itemsize), zip(self.job.results, results, strict=True)
+        return [self._new(result, rows) if result.is_measured else made for result, made in pairs]
 
     def _upload(self, scratch: Tensor, addresses: list[int]) -> None:
         table = torch.frombuffer(array("q", [*addresses, 0, *self._table]), dtype=torch.uint8)
         is_inline = self.backend.is_interpreted or len(table) <= INLINE_COPY_BYTES
         scratch[: len(table)].copy_(table if is_inline else table.pin_memory(), non_blocking=True)
+
+
+def _by_slot(
+    results: list[Tensor], inputs: Sequence[Tensor], addresses: list[int], scratch: Tensor | None
+) -> tuple[list[Tensor], list[int]]:
+    """The buffers and their addresses. A negative slot counts from the end, and any tensor holds an unused one."""
+    below = [*results[:0:-1], results[0], results[0] if scratch is None else scratch]
+    return [results[0], *inputs, *below], [results[0].data_ptr(), *addresses, *[one.data_ptr() for one in below]]
 
 
 @cache

@@ -9,6 +9,7 @@ from torch import Tensor
 from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.compiler import pipeline
+from restride.compiler.arguments import Result
 from restride.compiler.pipeline import Config
 from restride.errors import Declined, Invalid, Unsupported
 from restride.ops import Operator
@@ -50,7 +51,10 @@ class Request(NamedTuple):
         # The dispatcher makes lazy tensors real by copying them, so only the copying operators ever see one.
         if operator.refusal and any(isinstance(arg, Tensor) and private.is_lazy(arg) for arg in args):
             raise Declined("a lazily conjugated, negated or zero tensor")
-        if not (operator.adapt and operator.needs_adapting(*args)):
+        is_adapted = operator.needs_adapting(*args)
+        if is_adapted or operator.assemble:
+            fast_path.stop_listening()
+        if not (operator.adapt and is_adapted):
             return args, config
         least = pipeline.threshold(operator, args, config) * operator.replanning(*args)
         return operator.adapt(*args), config._replace(min_bytes=least)
@@ -60,10 +64,14 @@ class Request(NamedTuple):
         try:
             return Call(self.operator, args, self.written, config)
         except Declined as declined:
-            if self.operator.needs_adapting(*self.arguments()):
+            if self.operator.is_direct and self.operator.needs_adapting(*self.arguments()):
                 # A mask chose little. With its ids, PyTorch need not wait for the count again.
                 declined.arguments = tuple(args)
             raise
+
+    def assembled(self, result: Result, args: Sequence[Any]) -> Result:
+        """What the caller gets, from what the job on the `adapted` arguments made."""
+        return self.operator.assemble(result, self.args, *args) if self.operator.assemble else result
 
     def check(self) -> None:
         """Raises `BadIndex` for what would fail on the device, whether or not the call is then served."""
@@ -74,7 +82,9 @@ class Request(NamedTuple):
     def arguments(self) -> tuple[Any, ...]:
         """As the operator takes them."""
         operator, overload, args, kwargs, _ = self
-        if kwargs:  # beside the result, no operator has more than one
+        if operator.keywords:
+            args = (*args, *(kwargs.get(name, default) for name, default in operator.keywords))
+        elif kwargs:  # beside the result, there is only one
             args = (*args, *(value for name, value in kwargs.items() if name not in OUT_NAMES))
         return operator.translate(overload, *args) if operator.translate else args
 

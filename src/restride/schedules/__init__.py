@@ -11,7 +11,10 @@ from restride.codegen import Step
 from restride.errors import Unsupported
 from restride.ir import nodes
 from restride.schedules.concat import plan_concat, plan_stack
+from restride.schedules.copy.banded import plan_banded
 from restride.schedules.copy.compact import plan_compact
+from restride.schedules.copy.nonzero import plan_nonzero
+from restride.schedules.copy.overlap_sum import plan_overlap_sum
 from restride.schedules.copy.run_length import plan_run_length_decode
 from restride.schedules.copy.window_sum import plan_window_sum
 from restride.schedules.moves import plan_move
@@ -20,12 +23,16 @@ from restride.schedules.scatter.choice import plan_scatter
 from restride.schedules.scatter.lean import lean_profile, plan_lean_scatter
 from restride.schedules.segment.edge_map import plan_edge_map
 from restride.schedules.segment.gathered import plan_segment_reduce
+from restride.schedules.segment.partition import plan_partition
 from restride.schedules.sort import plan_kept_sort
+from restride.schedules.sort.distinct import plan_distinct
 
 
-def make_plan(graph: Iterable[nodes.Node], backend: Backend, deterministic: bool, parts: int = 0) -> Plan:
+def make_plan(
+    graph: Iterable[nodes.Node], backend: Backend, deterministic: bool, parts: int = 0, reserved: int = 0
+) -> Plan:
     """For `parts`, see Note [Lean plans]."""
-    plan = Plan(lean_profile(backend) if parts else backend)
+    plan = Plan(lean_profile(backend) if parts else backend, reserved=reserved, scratch_bytes=reserved)
     for node in graph:
         match node:
             case _ if 0 in node.shape:
@@ -42,6 +49,16 @@ def make_plan(graph: Iterable[nodes.Node], backend: Backend, deterministic: bool
                 plan_window_sum(plan, node)
             case nodes.RunLengthDecode():
                 plan_run_length_decode(plan, node)
+            case nodes.Banded():
+                plan_banded(plan, node)
+            case nodes.OverlapSum():
+                plan_overlap_sum(plan, node)
+            case nodes.Nonzero():
+                plan_nonzero(plan, node)
+            case nodes.Distinct():
+                plan_distinct(plan, node)
+            case nodes.Partition():
+                plan_partition(plan, node)
             case nodes.Sort():
                 plan_kept_sort(plan, node)
             case nodes.SegmentReduce():

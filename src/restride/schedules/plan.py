@@ -4,28 +4,26 @@ from dataclasses import dataclass, field
 
 from restride.backends.profile import Backend
 from restride.codegen import Step
-from restride.ir.arithmetic import ceil_div
-from restride.ir.dtypes import INT64, DType
-from restride.ir.views import SCRATCH, View
+from restride.ir.dtypes import INT64
+from restride.ir.views import Scratch, View
 from restride.symbolic.tracer import largest
-
-SCRATCH_ALIGNMENT = 256  # no two scratch arrays share a cache line
 
 
 @dataclass
-class Plan:
+class Plan(Scratch):
     backend: Backend
     steps: list[Step] = field(default_factory=list)
-    scratch_bytes: int = 0
-    # For a result that is made to measure: where the steps before the last leave its rows' count, and a row's bytes.
-    measure: tuple[int, ...] = ()
+    reserved: int = 0  # bytes at the start of the scratch, in which nodes hand arrays on
+    measure: tuple[int, ...] = ()  # see `Job`
     table_columns: int = 0  # of a concat's table, which the scratch starts with
 
-    def scratch(self, dtype: DType, length: int, strides: tuple[int, ...] = ()) -> View:
-        """Reserve an array that lives for the length of the call."""
-        view = View(SCRATCH, dtype, strides, offset=self.scratch_bytes)
-        self.scratch_bytes += ceil_div(length * dtype.size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-        return view
+    def sibling(self, backend: Backend) -> "Plan":
+        """An empty one to `follow_with`."""
+        return Plan(backend, reserved=self.reserved, scratch_bytes=self.reserved)
+
+    def measure_results(self, count: View, row_bytes: int) -> None:
+        """The steps so far leave an int64 `count` of rows, for which the results are then made."""
+        self.measure = len(self.steps), count.offset, row_bytes
 
     def table(self, inputs: int, strides: int = 0) -> View:
         """Reserve a concat's table, which the host fills. See `ops.pieces.table`."""

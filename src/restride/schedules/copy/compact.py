@@ -6,6 +6,8 @@ its group of tiles, `mask_scan` those before each group, and the last kernel tho
 No id is ever stored, and the mask is read twice.
 """
 
+from typing import Any, cast
+
 import triton
 import triton.language as tl
 
@@ -16,6 +18,7 @@ from restride.ir.arithmetic import ceil_div
 from restride.ir.dtypes import INT64, word
 from restride.ir.nodes import Compact, Expand, Node
 from restride.ir.simplify import lanes, simplify
+from restride.ir.views import View
 from restride.schedules.plan import Plan
 from restride.schedules.tiles import covering_width, threads
 
@@ -23,8 +26,19 @@ MAX_GROUP_TILES = 256  # whose counts one program sums; with short tiles, more w
 
 
 def plan_compact(plan: Plan, node: Compact) -> None:
-    backend, node = plan.backend, _with_rows(simplify(node))
-    tiling, counting, scanning = _tiling(node, backend), backend.tiles.mask_count, backend.tiles.mask_scan
+    node = _with_rows(simplify(node))
+    tiling = _tiling(node, plan.backend)
+    counts, row_bytes = count_chosen(plan, node, tiling), node.count(tiling.columns) * node.source.dtype.size
+    if isinstance(node, Expand):
+        plan.steps.append(Step(expand, node, tiling).given(**counts, capacity=node.capacity // row_bytes))
+    else:
+        plan.measure_results(total_of(counts), row_bytes)
+        plan.steps.append(Step(compact, node, tiling).given(**counts))
+
+
+def count_chosen(plan: Plan, node: Node, tiling: Tiling) -> dict[str, Any]:
+    """Of the node's mask. Gives what a step in these tiles needs for `chosen_before`."""
+    backend, counting, scanning = plan.backend, plan.backend.tiles.mask_count, plan.backend.tiles.mask_scan
     per_group = min(max(threads(backend, counting) * counting.depth // tiling.height, 1), MAX_GROUP_TILES)
     groups = ceil_div(ceil_div(node.count(tiling.rows), tiling.height), per_group)
     # One more than the groups: the last is the number of all chosen rows.
@@ -35,12 +49,11 @@ def plan_compact(plan: Plan, node: Compact) -> None:
     whole = Tiling((0,), (), threads(backend, scanning) * scanning.depth, 1, scanning.warps)
     plan.steps.append(Step(mask_count, node.along(tiling.rows), group).given(**counts))
     plan.steps.append(Step(mask_scan, Node((1,)), whole).given(before_group=before_group, groups=groups))
-    row_bytes = node.count(tiling.columns) * node.source.dtype.size
-    if isinstance(node, Expand):
-        plan.steps.append(Step(expand, node, tiling).given(**counts, capacity=node.capacity // row_bytes))
-    else:
-        plan.measure = before_group.advanced(groups).offset, row_bytes
-        plan.steps.append(Step(compact, node, tiling).given(**counts))
+    return counts
+
+
+def total_of(counts: dict[str, Any]) -> View:
+    return cast(View, counts["before_group"].advanced(counts["groups"]))
 
 
 def _with_rows(node: Compact) -> Compact:

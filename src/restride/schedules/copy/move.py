@@ -44,6 +44,7 @@ def copy(
     tile: Coordinates,
     target: Array,
     source: Array,
+    base: Array | None,
     windows: tuple[WindowAxis, ...],
     scalar: tl.tensor | None,
     SCATTERED: tl.constexpr,
@@ -62,6 +63,8 @@ def copy(
             position = wrapped(position - window.start, window.length, window.mode)
         source = source.at(position, window.axis)
     values = source.load(row, column, readable, None if scalar is None else scalar.to(source.type))
+    if base is not None:
+        values = tl.where(readable, values, base.load(row, column, tile.mask(row, column) & ~readable))
     if windows and windows[-1].per_word > 1:
         values = reverse_word(values, windows[-1].per_word, 8 * source.dtype.size // windows[-1].per_word)
     target.store(row, column, values, tile.mask(row, column), of=source.dtype)
@@ -75,7 +78,7 @@ def gather(
     mask = tile.mask(row, column)
     ids, _ = index.load(row, column)
     values = source.at(ids).load(row, column, mask)
-    target.store(row, column, values, mask, streaming=STREAMING)
+    target.store(row, column, values, mask, of=source.dtype, streaming=STREAMING)
 
 
 @kernel

@@ -7,7 +7,7 @@ point searches only those, so a long run is no cliff.
 import triton.language as tl
 
 from restride.codegen import Array, Coordinates, Step, kernel
-from restride.codegen.helpers import count_below
+from restride.codegen.helpers import run_of
 from restride.ir.arithmetic import power_below
 from restride.ir.nodes import RunLengthDecode
 from restride.schedules.plan import Plan
@@ -28,9 +28,4 @@ def run_length_decode(
     row = tile.rows()
     valid = (tl.load(shortest) >= 0) & (tl.load(ends + (runs - 1)) == tile.row_count)
     tl.device_assert(valid, "restride: a count is negative, or output_size is not their sum")
-    touched = count_below(ends, runs, first_step, tile.number * tile.height + 1 + tl.arange(0, 2) * (tile.height - 1))
-    first, others = tl.min(touched), tl.max(touched) - tl.min(touched)
-    step = tl.full((), 1, others.dtype)
-    while step <= others // 2:
-        step *= 2
-    target.store(row, None, first + count_below(ends + first, others, step, row + 1), tile.has_row(row))
+    target.store(row, None, run_of(ends, runs, first_step, tile.number * tile.height, row), tile.has_row(row))

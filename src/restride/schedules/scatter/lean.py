@@ -38,7 +38,7 @@ def plan_lean_scatter(plan: Plan, node: ScatterReduce, usual: Backend, determini
     schedule: Callable[[Plan, ScatterReduce], None] = partial(plan_sorted_scatter, dense=False)
     length, is_simple = node.shape[node.axis], len(node.outputs) == 1
     if node.rounds and (deterministic or node.update.repeatable):
-        plan_scatter(whole := Plan(usual), node, deterministic)
+        plan_scatter(whole := plan.sibling(usual), node, deterministic)
         if whole.steps[-1].kernel is not segmented_reduce:
             plan.follow_with(whole)
             return
@@ -48,7 +48,7 @@ def plan_lean_scatter(plan: Plan, node: ScatterReduce, usual: Backend, determini
     elif is_simple and may_be_unordered(node, backend, deterministic):
         schedule, axes = plan_atomics if node.is_arithmetic else plan_stores, (*axes, node.axis)
     for part in _cut(node, axes, parts):
-        schedule(own := Plan(backend), part)
+        schedule(own := plan.sibling(backend), part)
         plan.follow_with(own)
 
 

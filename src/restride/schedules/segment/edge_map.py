@@ -32,12 +32,17 @@ def plan_edge_map(plan: Plan, node: EdgeMap) -> None:
 
 @kernel
 def edge_map(
-    tile: Coordinates, terms: Terms, reducer: Reducer, keys: tl.tensor, order: tl.tensor, neighbours: tl.tensor | None
+    tile: Coordinates,
+    terms: Terms,
+    reducer: Reducer,
+    keys: tl.tensor,
+    order: tl.tensor | None,
+    neighbours: tl.tensor | None,
 ) -> None:
     row, column = tile.rows(), tile.columns()
     position, live = tile.coordinate(tile.axis, row), tile.has_row(row)
     key = tl.load(keys + position, mask=live, other=0)
-    entry = tl.load(order + position, mask=live, other=0).to(tile.counter_type)
+    entry = (position if order is None else tl.load(order + position, mask=live, other=0)).to(tile.counter_type)
     neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
     mask = tile.within(live, column)
     values = terms.gather(row, column, live, mask, entry, position, key, neighbour)
@@ -46,12 +51,17 @@ def edge_map(
 
 @kernel
 def edge_dot(
-    tile: Coordinates, terms: Terms, reducer: Reducer, keys: tl.tensor, order: tl.tensor, neighbours: tl.tensor | None
+    tile: Coordinates,
+    terms: Terms,
+    reducer: Reducer,
+    keys: tl.tensor,
+    order: tl.tensor | None,
+    neighbours: tl.tensor | None,
 ) -> None:
     row = tile.rows()
     position, live = tile.coordinate(tile.axis, row), tile.has_row(row)
     key = tl.load(keys + position, mask=live, other=0)
-    entry = tl.load(order + position, mask=live, other=0).to(tile.counter_type)
+    entry = (position if order is None else tl.load(order + position, mask=live, other=0)).to(tile.counter_type)
     neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
     total, done = reducer.fresh(tile.height, tile.width), tl.cast(0, tile.counter_type)
     while done < tile.column_count:

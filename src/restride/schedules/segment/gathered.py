@@ -17,13 +17,15 @@ from restride.ir.simplify import lanes, simplify
 from restride.ir.views import Index, View
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
-from restride.schedules.scatter.entries import bin_count, column_axes, feature_axes
+from restride.schedules.scatter.entries import bin_count, column_axes, feature_axes, sorted_entries
 from restride.schedules.segment.reduce import UNALIGNED_COLUMNS, add_segmented_reduce, segmented_reduce
 from restride.schedules.tiles import MAX_BLOCK_LINES, MIN_REUSE, covering_width, flat_scalars
 
 
 def plan_segment_reduce(plan: Plan, node: SegmentReduce) -> None:
     node, backend = simplify(node), plan.backend
+    if node.segments is None:
+        node = replace(node, segments=sorted_entries(plan, node, dense=True))
     arrays, tiling = sorted_arrays(plan, node), _tiling(node, backend)
     if tiling.column_major or tiling.outer(node.rank):
         node = _with_weights_permuted(plan, node)
@@ -35,16 +37,20 @@ def plan_segment_reduce(plan: Plan, node: SegmentReduce) -> None:
 
 def sorted_arrays(plan: Plan, node: OverSegments) -> dict[str, View]:
     """The segments, and any neighbours in their order."""
+    assert node.segments
+    arrays = node.segments.arrays()
     if not node.neighbours:
-        return node.segments._asdict()
+        return arrays
     permuted, ids = plan.scratch(INT32, node.shape[0]), Indexed(node.shape[:1], 0, (node.neighbours,))
     step = Step(permute_ids, ids, flat_scalars(1, plan.backend, peeled=True))
-    plan.steps.append(step.given(order=node.segments.order, permuted=permuted))
-    return {**node.segments._asdict(), "neighbours": permuted}
+    plan.steps.append(step.given(**arrays, permuted=permuted))
+    return {**arrays, "neighbours": permuted}
 
 
 def _with_weights_permuted(plan: Plan, node: SegmentReduce) -> SegmentReduce:
     """Narrow sources with a row for each entry would cost a sector in every pass over the segments."""
+    if not (node.segments and node.segments.order):
+        return node
     shape, sources, rows = node.shape, list(node.sources), list(node.rows)
     order = Index(node.segments.order.strided(dense_strides(shape, (0,))), shape[:1])
     for number, source in enumerate(node.sources):
@@ -85,9 +91,9 @@ def _block_bytes(node: SegmentReduce, backend: Backend) -> int:
 
 
 @kernel
-def permute_ids(tile: Coordinates, index: Ids, order: tl.tensor, permuted: tl.tensor) -> None:
+def permute_ids(tile: Coordinates, index: Ids, order: tl.tensor | None, permuted: tl.tensor) -> None:
     row = tile.rows()
     inside = tile.has_row(row)
-    entry = tl.load(order + row, mask=inside, other=0)
+    entry = row if order is None else tl.load(order + row, mask=inside, other=0)
     ids, _ = index.at(entry).load(row)
     tl.store(permuted + row, ids, mask=inside)

@@ -47,7 +47,7 @@ def plan_sorted_scatter(plan: Plan, node: ScatterReduce, dense: bool) -> None:
     backend, segments = plan.backend, sorted_entries(plan, node, dense)
     tiling = _tiling(node, backend)._replace(vector_rows="last" if dense else "none")
     node = node if dense else in_place(plan, node)
-    step = Step(segmented_reduce, node, tiling, segments._asdict(), rows=bin_count(node) if dense else None)
+    step = Step(segmented_reduce, node, tiling, segments.arrays(), rows=bin_count(node) if dense else None)
     depth = backend.segments.depth if node.is_arithmetic else 1
     add_segmented_reduce(plan, node, step.given(DENSE=dense, DEPTH=depth, STREAMS_IN=streams_source(node, backend)))
 
@@ -116,7 +116,7 @@ def segmented_reduce(
     terms: Terms,
     reducer: Reducer,
     keys: tl.tensor,
-    order: tl.tensor,
+    order: tl.tensor | None,
     offsets: tl.tensor,
     neighbours: tl.tensor | None,
     levels: tuple[tuple[Array, ...], ...],
@@ -167,7 +167,9 @@ def segmented_reduce(
                         total, reducer.load_partial(levels[level - 1], position, row, column, mask), live
                     )
                 else:
-                    entry = tl.load(order + position, mask=live, other=0).to(tile.counter_type)
+                    entry = (position if order is None else tl.load(order + position, mask=live, other=0)).to(
+                        tile.counter_type
+                    )
                     neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
                     values = terms.gather(row, column, live, mask, entry, position, key, neighbour, STREAMS_IN)
                     total = reducer.combine(total, values, None if terms.masks_itself else live)
@@ -181,7 +183,7 @@ def partial_reduce(
     terms: Terms,
     reducer: Reducer,
     keys: tl.tensor,
-    order: tl.tensor,
+    order: tl.tensor | None,
     neighbours: tl.tensor | None,
     level: tuple[Array, ...],
     below: tuple[Array, ...] | None,
@@ -206,7 +208,9 @@ def partial_reduce(
                 if below is not None:
                     total = reducer.combine(total, reducer.load_partial(below, position, row, column, mask), live)
                 else:
-                    entry = tl.load(order + position, mask=live, other=0).to(tile.counter_type)
+                    entry = (position if order is None else tl.load(order + position, mask=live, other=0)).to(
+                        tile.counter_type
+                    )
                     neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
                     values = terms.gather(row, column, live, mask, entry, position, key, neighbour, STREAMS_IN)
                     total = reducer.combine(total, values, None if terms.masks_itself else live)

@@ -33,8 +33,8 @@ def scan_tiling(node: ScatterReduce, backend: Backend) -> Tiling | None:
 
 def plan_segmented_scan(plan: Plan, node: ScatterReduce, tiling: Tiling) -> None:
     segments = sorted_entries(plan, node, dense=True)
-    sorts = segments.order.strided(dense_strides(node.shape, entry_axes(node)[:-1]))
-    step = Step(segmented_scan, node, tiling, segments._asdict(), columns=node.bound)
+    sorts = segments.keys.strided(dense_strides(node.shape, entry_axes(node)[:-1]))
+    step = Step(segmented_scan, node, tiling, segments.arrays(), columns=node.bound)
     plan.steps.append(step.given(sorts=sorts, SPAN=power_above(node.shape[-1])))
 
 

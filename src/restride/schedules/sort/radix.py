@@ -62,7 +62,7 @@ def _buffers(plan: Plan, unsorted: View, count: int, passes: int, into: Segments
     """The keys and the order that passes write in turn. The second reuses the unsorted keys, unless they are kept."""
     buffers = []
     for turn in range(min(passes, 2)):
-        if into and turn == (passes - 1) % 2:
+        if into and into.order and turn == (passes - 1) % 2:
             buffers.append((into.keys, into.order))
         else:
             keys = unsorted if turn and not into else plan.scratch(unsorted.dtype, count)

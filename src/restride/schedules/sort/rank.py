@@ -16,7 +16,8 @@ COMPARED = 512  # with those, at a time
 
 
 def plan_rank_sort(plan: Plan, unsorted: View, count: int, into: Segments | None) -> tuple[View, View]:
-    keys, order = into[:2] if into else (plan.scratch(unsorted.dtype, count), plan.scratch(INT32, count))
+    keys = into.keys if into else plan.scratch(unsorted.dtype, count)
+    order = (into and into.order) or plan.scratch(INT32, count)
     plan.steps.append(over_array(rank_sort, count, KEYS_PER_PROGRAM).given(unsorted=unsorted, keys=keys, order=order))
     return keys, order
 

@@ -1,0 +1,58 @@
+"""The scatters and gradients of views, triangles, and sliding windows."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import LAYOUTS, check_move, check_sum, rand
+
+pytestmark = pytest.mark.profiles
+aten = torch.ops.aten
+DTYPES = [torch.uint8, torch.bfloat16, torch.float32, torch.complex64]
+VIEWS = [
+    *(("slice", one) for one in [(0, 1, 3, 1), (1, -4, 2**63 - 1, 1), (2, 4, 12, 1), (-1, 3, -2, 1), (1, -99, 99, 1)]),
+    *(("select", one) for one in [(0, 2), (1, -1), (2, 5)]),
+    *(("diagonal", one) for one in [(0, 1, 2), (2, -1, 0), (-3, 1, 2)]),
+]
+
+
+@pytest.mark.sampled(12)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("name", "options"), VIEWS)
+def test_scatters_and_gradients(name, options, dtype, layout):
+    base = LAYOUTS["transposed" if layout == "transposed" else "contiguous"](rand(4, 6, 16, dtype=dtype))
+    part = LAYOUTS[layout](rand(*getattr(aten, name)(base, *options).shape, dtype=dtype))
+    check_move(getattr(aten, f"{name}_scatter"), base, part, *options)
+    check_move(getattr(aten, f"{name}_backward"), part, list(base.shape), *options)
+
+
+@pytest.mark.sampled(16)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "diagonal"), [((9, 16), 0), ((2, 7, 5), -2), ((3, 1, 8), 2), ((5, 4), -(2**40)), ((4, 1), 9)]
+)
+@pytest.mark.parametrize("function", [torch.tril, torch.triu])
+def test_triangles(function, shape, diagonal, dtype, layout):
+    check_move(function, LAYOUTS[layout](rand(*shape, dtype=dtype)), diagonal)
+
+
+WINDOWS = [((3, 3), 1, 1, 1), ((2, 2), 1, 0, 2), ((2, 3), (2, 1), (0, 2), (1, 3)), ((1, 1), 1, 0, 1), ((2, 1), 3, 2, 2)]
+
+
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("batch", "dtype"), [((2,), torch.float32), ((), torch.bfloat16)])
+@pytest.mark.parametrize("window", WINDOWS)
+def test_unfold_and_fold(window, batch, dtype, layout):
+    image = LAYOUTS[layout](rand(*batch, 3, 6, 8, dtype=dtype))
+    check_move(F.unfold, image, *window)
+    check_sum(F.fold, LAYOUTS[layout](rand(*F.unfold(image, *window).shape, dtype=dtype)), (6, 8), *window)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("window", [(1, 4, 1), (0, 2, 3), (-1, 5, 2), (1, 9, 9)])
+def test_the_gradient_of_a_tensors_unfold(window, layout):
+    grad = LAYOUTS[layout](rand(*torch.empty(6, 9, 10).unfold(*window).shape, dtype=torch.float16))
+    check_sum(aten.unfold_backward, grad, [6, 9, 10], *window)
