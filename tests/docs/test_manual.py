@@ -13,6 +13,7 @@ from harness import DEVICE, ROOT, ids, rand
 
 import restride
 from restride import cli
+from restride.api import groups
 from restride.backends import registry, shipped, tuning
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -52,7 +53,7 @@ def test_an_example_runs(text, monkeypatch):
 @pytest.mark.parametrize("text", [block for block in blocks("python") if SIGNATURES in block.values[0]])
 def test_the_direct_calls_have_the_signatures_that_are_listed(text):
     listed = dict(re.findall(r"^restride\.(\w+)(\(.*?\))(?:  #.*)?$", text, re.M))
-    others = {"Segments", "gather_reduce", "enable", "disable", "use", "explain", "record"}
+    others = {"Segments", "gather_reduce", "enable", "disable", "use", "explain", "record", *groups.FUNCTIONS}
     assert listed.keys() == {name.removesuffix("_") for name in restride.__all__} - others
     for name in listed.keys() - {"repeat"}:  # which takes its repeats in three ways
         own = inspect.signature(getattr(restride, name))

@@ -167,7 +167,7 @@ def test_the_fast_path_launches_what_python_would_at_drawn_sizes(driver, monkeyp
 
     def noted(call):
         jobs.append(call.launcher.job)
-        return call._reserved[0]
+        return call._reserved[0][0]
 
     def called(entry, arguments, may_skip):
         jobs.clear(), driver.launched.clear()

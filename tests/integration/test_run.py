@@ -101,6 +101,13 @@ def test_the_experts_example():
     assert ours <= stock and ours < 0.4 and "index 32 at position [5]" in output
 
 
+def test_the_recommender_example():
+    output = example("recommender.py")
+    stock, ours = map(float, re.findall(r"loss (\S+),", output))
+    assert ours == pytest.approx(stock, rel=1e-3)
+    assert all(re.search(rf"^{name} +[1-9]", output, re.M) for name in ("embedding_bag", "coalesce", "sparse_add"))
+
+
 def test_the_message_passing_example():
     needs_geometric()
     assert re.findall(r"(\d) gradients match", example("message_passing.py")) == ["4", "3", "2"]

@@ -14,7 +14,7 @@ from restride.runtime import loader
 from restride.runtime.call import Call
 from restride.selftest import trials
 
-NAMES = [*OPERATORS, "gather_reduce", "drop-in", "bad index"]
+NAMES = [*OPERATORS, "gather_reduce", "groups", "drop-in", "bad index"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def test_it_has_a_verdict_for_every_operator():
 
 
 @pytest.mark.profiles
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", NAMES)
 def test_it_passes(name, capsys, monkeypatch):
     monkeypatch.setattr(pytest, "skip", lambda reason: None)  # it reports missing float64 by itself

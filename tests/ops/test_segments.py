@@ -145,7 +145,7 @@ def spoiled(position, value):
 
 @pytest.mark.parametrize("value", ["bound", "negative", "huge"])
 @pytest.mark.parametrize("position", [1, 2], ids=["source", "target"])
-def test_a_bad_id_is_found(position, value):
+def test_abad_id_is_found(position, value):
     arguments = spoiled(position, value)
     message = rf"index {int(arguments[position][3])} at position \[3\] is out of bounds for a size of {7 - position}"
     for checking in (restride.use(check="raise"), profile(device_asserts=False)):
@@ -158,7 +158,7 @@ def test_a_bad_id_is_found(position, value):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("position", [1, 2], ids=["source", "target"])
-def test_a_bad_id_fails_a_device_assert(position):
+def test_abad_id_fails_a_device_assert(position):
     call = f"t.gather_reduce(*t.spoiled({position}, 'huge')).cpu()"
     done = python("-c", f"import test_segments as t; {call}")
     assert "restride: index out of range" in done.stdout + done.stderr and "device-side assert" in done.stderr
@@ -174,7 +174,7 @@ def test_kept_ids_are_not_checked_again_on_the_host(monkeypatch):
     x, source, target, size, weight, reduce = drawn()
     with profile(device_asserts=False):
         kept = Segments(source, len(x)), Segments(target, size)
-        monkeypatch.setattr("restride.runtime.bounds._bad_id", lambda *_, **__: "looked")
+        monkeypatch.setattr("restride.runtime.bounds.bad_id", lambda *_, **__: "looked")
         fused(x, *kept, size, weight, reduce)
         with pytest.raises(IndexError, match="looked"):
             fused(x, source, kept[1], size, weight, reduce)

@@ -432,6 +432,13 @@ GROUPED = {
     "bag_sums": Call("check_offsets+segment_keys", bags("sum", padding_idx=2), bagged(128, BF16, weighted=True)),
     "bag_means": Call("", bags("mean", padding_idx=2), bagged(5)),
     "bag_maxima": Call("", bags("max", padding_idx=2), bagged(64), SHORT_CHUNKS),
+    "bag_gradient": Call(
+        "",
+        lambda grad, index, homes: aten._embedding_bag_dense_backward(
+            grad, index, homes, homes + 1, homes, 9, True, 1, None, 2
+        ),
+        lambda r, i: (r(3, 64, dtype=BF16), i(9, 40), i(3, 40)),
+    ),
     "segment_minima": Call(
         "",
         lambda x, offsets: aten._segment_reduce_backward(

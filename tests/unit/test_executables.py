@@ -72,7 +72,7 @@ def test_both_answers_are_plain_data_with_guards():
     assert (type(served), type(declined)) == (Executable, Fallback)
     assert pickle.loads(pickle.dumps((served, declined))) == (served, declined)
     assert served.bind(small) is declined.bind(large) is None
-    assert served.bind(compiled(5001, 3001)[1]).shape == (3001, 256)
+    assert served.bind(compiled(5001, 3001)[1]).results[0].shape == (3001, 256)
     assert isinstance(declined.bind(compiled(77, 31)[1]), Declined)
     assert compiled(5000, 3000, torch.float32)[0][1:] == (Invalid, "the index is neither int32 nor int64")
 

@@ -8,7 +8,7 @@ from harness import LAYOUTS, forget_plans
 
 from restride.backends import shipped
 from restride.compiler.pipeline import Config
-from restride.ops import CONTRACT, OPERATORS, SORT
+from restride.ops import CONTRACT, FORMULA, OPERATORS, SORT, STATISTICS
 from restride.ops.contract import sort_length
 from restride.runtime import signature
 
@@ -69,6 +69,30 @@ RUNS = [
     ("pad_backward", 8, lambda n, m: (meta(8, n + 4), meta(8, n), [2, 2], "reflect")),
     ("clone", 4, lambda n, m: (meta(n, 64).T, torch.contiguous_format)),
     ("copy_", 4, lambda n, m: (meta(64, n), meta(n, 64).T)),
+    ("embedding_bag", 6, lambda n, m: (meta(n, 64), ids(m), ids(n // 8), False, 1)),
+    ("embedding_bag_backward", 10, lambda n, m: (meta(99, 64), ids(m), ids(m), ids(99), ids(0), n, False, 0, None)),
+    ("embedding_bag_weights_backward", 4, lambda n, m: (meta(99, 64), meta(n, 64), ids(m), ids(99), ids(m), 0)),
+    ("segment_reduce", 6, lambda n, m: (meta(m, 64), "max", None, None, ids(n), 0, False, None)),
+    ("segment_reduce_backward", 3, lambda n, m: (meta(n, 8), meta(n, 8), meta(m, 8), "sum", None, ids(n + 1), 0, None)),
+    ("coalesce", 22, lambda n, m: (meta(m, 64), ids(m), n)),
+    ("sparse_add", 6, lambda n, m: (meta(n, 64), [ids(m)], meta(m, 64), -0.5)),
+    ("sparse_mm", 6, lambda n, m: (meta(m), ids(n + 1), ids(m), meta(n, 64), n, "csr")),
+    ("bincount", 6, lambda n, m: (ids(m), None, n)),
+    ("unique", 12, lambda n, m: (ids(m), n, True, False, 0)),
+    ("nonzero", 3, lambda n, m: (meta(n, m, dtype=torch.bool),)),
+    ("slice_scatter", 4, lambda n, m: (meta(n + m, 64), meta(m, 64), 0, n)),
+    ("select_scatter", 4, lambda n, m: (meta(n, 3, 64), meta(n, 64), 1, m % 3)),
+    ("diagonal_scatter", 1, lambda n, m: (meta(n, 3, 3), meta(n, 3), 0, 1, 2)),
+    ("slice_backward", 4, lambda n, m: (meta(m, 64), [n + m, 64], 0, 0, m, 1)),
+    ("select_backward", 4, lambda n, m: (meta(n), [n, 3], 1, m % 3)),
+    ("diagonal_backward", 1, lambda n, m: (meta(n, 3), [n, 3, 3], 0, 1, 2)),
+    ("tril", 4, lambda n, m: (meta(n, n),)),
+    ("triu", 8, lambda n, m: (meta(8, n, m), 1)),
+    ("im2col", 16, lambda n, m: (meta(2, 3, n // 64, m // 64), [3, 3], [1, 1], [1, 1], [1, 1])),
+    ("col2im", 8, lambda n, m: (meta(2, 27, 8 * n), [8, n], [3, 3], [1, 1], [1, 1], [1, 1])),
+    ("unfold_backward", 4, lambda n, m: (meta(8, n - 3, 4), [8, n], 1, 4, 1)),
+    (STATISTICS, 4, lambda n, m: (contraction(n, m)[0], [meta(m, 8)], "logsumexp")),
+    (FORMULA, 1, lambda n, m: (contraction(n, m)[0], [meta(m, 8)], [meta(n, 8)] * 2, "softmax")),
     (SORT, 7, lambda n, m: (ids(m), [n])),
     (CONTRACT, 4, contraction),
 ]

@@ -53,7 +53,7 @@ class _Explainer(Interceptor):
     def take(self, request: Request, function: Any) -> Any:
         name, written = request.operator.name, request.written
         try:
-            require_plain([*tensors_in(request.arguments()), written])
+            require_plain([] if request.operator.is_sparse else [*tensors_in(request.args), written])
             call, declined = self._decided(request)
         except Refused as refusal:
             self.lines.append(f"{name}: pytorch ({refusal})")

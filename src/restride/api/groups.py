@@ -25,8 +25,8 @@ def scatter_softmax(x: Tensor, index: Tensor | Segments, dim: int = 0, size: int
 
     Args:
         x: floats. The result has their shape and dtype.
-        index: 1-D ids that lie along `dim`, or ids with the rank of `x` that broadcast to it. `Segments` spare the sort.
-        size: the number of groups. `Segments` know theirs. By default the largest id plus one, which waits for the device.
+        index: 1-D ids that lie along `dim`, or ids with the rank of `x` that broadcast to it. `Segments` need no sort.
+        size: the number of groups. By default that of `Segments`, or the largest id plus one, which waits for it.
     """
     return cast(Tensor, _call("scatter_softmax", x, index, dim, size))
 
@@ -65,7 +65,7 @@ def _call(name: str, x: Tensor, index: Tensor | Segments, dim: int, size: int | 
     if size is None and isinstance(index, Segments):
         size = index.size
     given = as_integer("dim", dim), None if size is None else as_integer("size", size)
-    arguments = as_tensor("x", x), *ids_and_sorted("index", index), *given, *options
+    arguments: tuple[Any, ...] = as_tensor("x", x), *ids_and_sorted("index", index), *given, *options
     return getattr(torch.ops.restride, name)(*arguments) if is_recording() else _over_groups(name, *arguments)
 
 
@@ -113,9 +113,8 @@ def _fitted(x: Tensor, index: Tensor, dim: int) -> tuple[int, Tensor]:
         index = index.view([index.shape[0] if axis == dim else 1 for axis in range(x.dim())])
     lengths = enumerate(zip(index.shape, x.shape, strict=False))
     if index.dim() != x.dim() or not all((axis != dim and n == 1) or private.holds(n == m) for axis, (n, m) in lengths):
-        raise ValueError(
-            f"argument 'index' must have the shape [{x.shape[dim]}], or one that broadcasts to {list(x.shape)} with that length along 'dim', not {given}"
-        )
+        expected = f"[{x.shape[dim]}], or one with that length along 'dim' that broadcasts to {list(x.shape)}"
+        raise ValueError(f"argument 'index' must have the shape {expected}, not {given}")
     return dim, index
 
 

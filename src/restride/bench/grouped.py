@@ -11,7 +11,7 @@ from torch import Tensor
 
 import restride
 from restride.bench.case import Case, stored
-from restride.bench.inputs import BF16, F32, ids, rand, zipf
+from restride.bench.inputs import BF16, F32, ids, perm, rand, zipf
 from restride.bench.workloads import EDGES, NODES
 
 BAGS, LOOKUPS, TABLE = 65_536, 2_000_000, 1_000_000
@@ -94,8 +94,8 @@ def updated(count: int) -> Case:
     return Case(call, args, moved, sums=True, in_place=True, peers=("eager",))
 
 
-def multiplied(layout: str, width: int) -> Case:
-    index = torch.stack([graph_ids(), ids(NODES, EDGES)])
+def multiplied(layout: str, width: int, skew: float = 0.65) -> Case:
+    index = torch.stack([zipf(NODES, EDGES, skew), ids(NODES, EDGES)])
     matrix = coo(rand(EDGES), index, NODES, NODES).coalesce().to_sparse(layout=getattr(torch, f"sparse_{layout}"))
     forms: dict[Any, Tensor] = {F32: matrix, torch.float64: matrix.double()}
     x = rand(NODES, width)
@@ -124,13 +124,16 @@ GROUPED: dict[str, Callable[[], Case]] = {
     "count.bincount": lambda: counted(torch.bincount, graph_ids(8 * EDGES)),
     "count.bincount_hot": lambda: counted(torch.bincount, zipf(NODES, 8 * EDGES, 1.2)),
     "count.unique": lambda: counted(lambda index: index.unique(return_inverse=True)[1], ids(4_000_000, 8 * EDGES)),
+    "segment.even": lambda: segments("sum", rand(16 * NODES, 128), perm(16 * NODES) // 16),
     "count.bincount_classes": lambda: counted(torch.bincount, ids(21, 8 * EDGES)),
     "count.unique_wide": lambda: counted(lambda index: index.unique(return_inverse=True)[1], ids(2**30, 8 * EDGES)),
-    "count.nonzero": lambda: counted(torch.nonzero, ids(2, 32_000_000) > 0),
+    "count.nonzero": lambda: counted(torch.nonzero, ids(2, 128, 512, 512) > 0),
+    "count.nonzero_flat": lambda: counted(torch.nonzero, ids(2, 32_000_000) > 0),
     "count.nonzero_few": lambda: counted(torch.nonzero, ids(100, 8192, 8192) == 0),
     "sparse.coalesce_rows": lambda: coalesced(zipf(TABLE, 800_000, 1.05)[None], (TABLE,), 128),
     "sparse.coalesce_edges": lambda: coalesced(ids(NODES, 2, EDGES), (NODES, NODES)),
+    "sparse.mm_csr_even": partial(multiplied, "csr", 128, 0),
     "sparse.add": partial(updated, 800_000),
     **{f"sparse.mm_{layout}_{n}": partial(multiplied, layout, n) for layout in ("coo", "csr") for n in (32, 256)},
-    **{f"sparse.mm_{own}_trained": lambda own=own: trained(multiplied(own, 256)) for own in ("coo", "csr")},  # type: ignore[misc]
+    **{f"sparse.mm_{own}_trained": lambda own=own: trained(multiplied(own, 256)) for own in ("coo", "csr")},
 }

@@ -58,6 +58,7 @@ INLAYS: dict[str, Callable[[], Case]] = {
     "inlay.select_backward_token": lambda: gradient("select", rand(256, 512, 768, dtype=BF16), 1, 0),
     "inlay.diagonal_scatter": lambda: scattered("diagonal", rand(262_144, 16, 16), 0, 1, 2),
     "inlay.diagonal_backward": lambda: gradient("diagonal", rand(4_000_000, 3, 3), 0, 1, 2),
+    "inlay.diagonal_backward_bf16": lambda: gradient("diagonal", rand(262_144, 16, 16, dtype=BF16), 0, 1, 2),
     "inlay.diagonal_backward_large": lambda: gradient("diagonal", rand(8192, 8192), 0, 0, 1),
     "inlay.tril": lambda: triangle(torch.tril, rand(8192, 8192)),
     "inlay.triu_batched": lambda: triangle(torch.triu, rand(512, 512, 512, dtype=BF16)),

@@ -32,6 +32,7 @@ OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.LShift: ("<<", operator.lshift),
     ast.RShift: (">>", operator.rshift),
     ast.BitAnd: ("&", operator.and_),
+    ast.BitXor: ("^", operator.xor),
     ast.BitOr: ("|", operator.or_),
     ast.Eq: ("==", operator.eq),
     ast.NotEq: ("!=", operator.ne),

@@ -18,9 +18,12 @@ bool is_deterministic() { return deterministic_algorithms(global_context()); }
 class Description {
   enum Mark : int64_t { NONE, TENSOR, LIST, BOOL, INTEGER, REAL, TEXT, OBJECT };
 
+  static constexpr size_t MAX_SPARSE = 3;
+
   uint64_t keys = 0;
   size_t pieces = 0;  // if a concat, the number of its inputs, which are the first tensors
   Numbers options, amounts, integers, reals;
+  c10::SmallVector<at::Tensor, MAX_SPARSE> stored_values;
 
  public:
   c10::SmallVector<const at::Tensor*, 12> tensors;
@@ -44,6 +47,13 @@ class Description {
     keys |= tensor.key_set().raw_repr();
     tensors.push_back(&given);
     return true;
+  }
+
+  // As its values, which is enough to know a call that is too small. Python has a part in all that are served.
+  bool add_sparse(const at::Tensor& given) {
+    if (given.unsafeGetTensorImpl()->is_python_dispatch() || stored_values.size() == MAX_SPARSE) return false;
+    add_object(uint64_t(given.layout()));
+    return add_tensor(stored_values.emplace_back(given.is_sparse() ? given._values() : given.values()));
   }
 
   void add_tensor_mark() { options.push_back(TENSOR); }

@@ -12,7 +12,11 @@
 namespace {
 
 bool describe(const c10::IValue& value, Description& call, bool is_listed = false) {
-  if (value.isTensor() && value.toTensor().defined()) return call.add_tensor_mark(), call.add_tensor(value.toTensor());
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    const bool is_sparse = tensor.key_set().has_any(c10::sparse_ks | c10::sparse_csr_ks);
+    return call.add_tensor_mark(), is_sparse ? call.add_sparse(tensor) : call.add_tensor(tensor);
+  }
   if (value.isList()) {
     call.add_list(value.toListRef().size());
     for (const auto& item : value.toListRef())

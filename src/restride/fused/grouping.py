@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Grouping(NamedTuple):
-    """The axes along which the index varies, with `dim` last, are flattened into rows. Each fiber has its own groups."""
+    """The axes along which the index varies, with `dim` last, become the rows. A fiber's groups are its own."""
 
     ids: Tensor
     axes: tuple[int, ...]

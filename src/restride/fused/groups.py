@@ -28,12 +28,7 @@ class Groups(NamedTuple):
     @staticmethod
     def of(x: Tensor, ids: Tensor, size: int, kept: Tensor | None = None, is_plain: bool = False) -> "Groups":
         """With kernels if those can take the rows `x`, unless it `is_plain`."""
-        if (
-            is_plain
-            or not (x.is_meta or steps.has_kernels(x.device))
-            or private.may_be_transforming()
-            or 0 in (size, *x.shape)
-        ):
+        if is_plain or not (x.is_meta or steps.has_kernels(x.device)) or private.may_be_transforming():
             return Groups(ids, size, None)
         return Groups(ids, size, steps.sort(ids, size) if kept is None else kept)
 

@@ -76,7 +76,7 @@ def _contract(*args: Any) -> Result:
 
 
 def _statistics(*args: Any) -> Result:
-    return _anywhere(STATISTICS, args, reference.statistics)
+    return _anywhere(STATISTICS, args, reference.statistics) if args[1][0].numel() else reference.statistics(*args)
 
 
 def _formula(*args: Any) -> Result:

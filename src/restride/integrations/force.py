@@ -92,7 +92,7 @@ class BackwardForce(Force):
 def forced(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
     """PyTorch's function `name`, with restride's kernels in this pass and in its derivatives."""
     given = (*args, *kwargs.values())
-    return serving.by_force((name, *kwargs), given, partial(_under_mode, name, args, kwargs))
+    return cast(Tensor, serving.by_force((name, *kwargs), given, partial(_under_mode, name, args, kwargs)))
 
 
 def _under_mode(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -108,7 +108,7 @@ def serve(request: Request, pytorch: Callable[..., Tensor], strict: bool) -> Ten
     """If `strict`, a call that PyTorch could run and restride cannot is an error."""
     try:
         require_plain([*tensors_in(request.args), request.written])
-        return serving.serve(request, pytorch)
+        return cast(Tensor, serving.serve(request, pytorch))
     except Refused as refusal:
         if strict and isinstance(refusal, Unsupported):
             raise

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from restride.compiler import pipeline
+from restride.compiler.arguments import Result
 from restride.diagnostics import record
 from restride.errors import CompileFailed, Declined, Refused, Unsupported
 from restride.integrations import serving
@@ -44,7 +45,7 @@ def override(beneath: Beneath) -> Kernel:
     takes_numbers = operator.name in ("clone", "copy_", "sparse_add")
 
     @private.hidden_from_dynamo
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Result:
         # PyTorch copies the 1 of `x + 1` as a tensor, but passes it to Python as a number, and takes none back.
         if takes_numbers:
             args = (*map(_as_tensor, args[:2]), *args[2:])

@@ -62,7 +62,7 @@ def may_take(request: Request, config: Config) -> bool:
         return True
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
     is_plain = len(floats) == 2 and request.out is None  # with one, it sends a number
-    is_plain &= request.written is None or operator.name in WRITING_BACK
+    is_plain &= operator.is_direct
     return is_plain and sum(tensor.nbytes for tensor in floats) <= MAX_WIDENED_BYTES
 
 

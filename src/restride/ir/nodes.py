@@ -160,6 +160,9 @@ class Windowed(Node):
 
     @cached_property
     def extents(self) -> dict[str, Extent]:
+        return self._both_sides()
+
+    def _both_sides(self) -> dict[str, Extent]:
         read = tuple(window.length if (window := self.window(axis)) else n for axis, n in enumerate(self.shape))
         return {**self._named(target=self.target), "source": Extent(self.source, read)}
 
@@ -182,7 +185,7 @@ class Copy(Windowed):
 
     @cached_property
     def extents(self) -> dict[str, Extent]:
-        return {**Windowed.extents.func(self), **self._named(base=self.base)}
+        return {**self._both_sides(), **self._named(base=self.base)}
 
     @property
     def constants(self) -> tuple[float, ...]:
@@ -202,8 +205,8 @@ class WindowSum(Windowed):
 class Banded(Node):
     """A copy of the points that lie within every band. The others get `base`.
 
-    Band n holds the points at which gauge 2n less gauge 2n + 1 lies in its span. A gauge is a view with no memory, whose
-    offsets are the numbers: for a triangle, the two give the column and the row. The source starts `shift` elements in.
+    Band n holds the points at which gauge 2n less gauge 2n + 1 lies in its span. A gauge is a view with no memory,
+    whose offsets are the numbers: for a triangle, the column and the row. `shift` is taken off the source's offsets.
     """
 
     target: View
@@ -536,8 +539,8 @@ class ScatterReduce(Computed, Indexed):
 
 @dataclass(frozen=True, kw_only=True)
 class OverSegments(Computed, Indexed):
-    """The first axis runs over entries, such as a graph's edges, whose one index is sorted into `segments`, unless that is
-    left to the schedule.
+    """The first axis runs over entries, such as a graph's edges, whose one index is sorted into `segments`.
+    Without those, the schedule sorts it.
 
     Each source is read at its own kind of row: at the entry, at its position in sorted order, at its key, or at what
     the index `neighbours` holds for it. So `weight[e] * x[source[e]]` reads rows ("entry", "neighbour").

@@ -1,6 +1,6 @@
 """A term: what one entry brings to a reduction, as a small typed expression over a node's sources and scalars.
 
-`alpha * source` in fp32 is `Apply("mul", FLOAT32, (Read(0), Scalar(0)))`. A term holds no size and no value of a call's,
+`alpha * source` in fp32 is `Apply("mul", FLOAT32, (Read(0), Scalar(0)))`. A term holds no size and no argument,
 so it is part of a kernel's structure.
 """
 

@@ -300,7 +300,6 @@ OPERATORS = {
             "_coalesce",
             layouts=("Sparse",),
             indexed=True,
-            translate=sparse.coalesce_overload,
             adapt=sparse.coalesce_arguments,
             assemble=sparse.coalesced,
             is_unordered=always,
@@ -314,8 +313,7 @@ OPERATORS = {
             layouts=("Sparse",),
             updates_first=True,
             indexed=True,
-            translate=sparse.add_overload,
-            stays_in_python=always,
+            adapt=sparse.add_arguments,
             is_unordered=always,
         ),
         _dropped_in(
@@ -323,11 +321,12 @@ OPERATORS = {
             sparse.product,
             sparse.product_bytes,
             "addmm",
+            "mm",
             layouts=("Sparse", "SparseCsr"),
             keywords=(("beta", 1), ("alpha", 1)),
             indexed=True,
             translate=sparse.product_overload,
-            stays_in_python=always,
+            adapt=sparse.product_arguments,
             is_unordered=always,
         ),
         _dropped_in(
@@ -352,14 +351,14 @@ OPERATORS = {
         _dropped_in(
             "slice_scatter",
             inlay.slice_scatter,
-            copy.first_bytes,
+            inlay.scatter_bytes,
             adapt=inlay.whole_base,
             refusal=inlay.slice_scatter_refusal,
         ),
-        _dropped_in("select_scatter", inlay.select_scatter, copy.first_bytes, adapt=inlay.whole_base),
+        _dropped_in("select_scatter", inlay.select_scatter, inlay.scatter_bytes, adapt=inlay.whole_base),
         _dropped_in("diagonal_scatter", inlay.diagonal_scatter, inlay.diagonal_scatter_bytes, adapt=inlay.whole_base),
-        _dropped_in("slice_backward", inlay.slice_backward, inlay.shaped_bytes, refusal=inlay.slice_backward_refusal),
-        _dropped_in("select_backward", inlay.select_backward, inlay.shaped_bytes),
+        _dropped_in("slice_backward", inlay.slice_backward, inlay.backward_bytes, refusal=inlay.slice_backward_refusal),
+        _dropped_in("select_backward", inlay.select_backward, inlay.backward_bytes),
         _dropped_in("diagonal_backward", inlay.diagonal_backward, inlay.diagonal_backward_bytes),
         _dropped_in("tril", inlay.tril, copy.first_bytes),
         _dropped_in("triu", inlay.triu, copy.first_bytes),
@@ -371,7 +370,7 @@ OPERATORS = {
 
 BY_OVERLOAD = {overload: operator for operator in OPERATORS.values() for overload in operator.overloads}
 
-# The steps of `gather_reduce` and of the functions over groups. PyTorch has no such operators, so they are neither routed nor replaced.
+# The steps of `gather_reduce` and of the functions over groups. PyTorch lacks them, so they are never routed.
 SORT = Operator("gather_reduce_sort", contract.sort, lambda *_: inf, ("sort",), indexed=True)
 CONTRACT = Operator("gather_reduce", contract.contract, lambda *_: inf, ("contract",), indexed=True)
 STATISTICS = Operator("segment_statistics", groups.statistics, lambda *_: inf, ("statistics",))

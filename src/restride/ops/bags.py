@@ -10,7 +10,7 @@ from restride.ir.nodes import Fill, Output, ScatterReduce
 from restride.ir.reduction import SUM
 from restride.ir.terms import IsPadding, Read, RowNumber, Term, apply
 from restride.ir.views import ZEROS, Index, View
-from restride.ops.entries import Entries, ids_below, partitioned, require_floats, require_some
+from restride.ops.entries import Entries, ids_below, partitioned, require_floats, require_some, worth
 from restride.ops.operand import Layout, Lowering, Operand, require, require_index, result_of
 from restride.ops.put import SORTED_SUM_WEIGHT
 from restride.ops.update import ENTRY_BYTES
@@ -18,6 +18,7 @@ from restride.symbolic.tracer import largest
 
 SUMMED, AVERAGED, LARGEST = range(3)  # ATen's modes
 NO_ID = -1
+LOOKUP_WEIGHT = 2  # PyTorch waits for an id, and then for its row
 
 
 def embedding_bag(
@@ -70,7 +71,7 @@ def embedding_bag(
 
 
 def _largest(lowering: Lowering, entries: Entries, table: Operand, winners: Operand) -> None:
-    """PyTorch starts with a bag's first row, and takes any later one that is larger. So NaN counts only in the first."""
+    """PyTorch starts with a bag's first row, and takes any later one that is larger. So NaN counts only there."""
     assert entries.segments
     firsts: View = entries.segments.offsets.strided((1,))
     own: Term = RowNumber("entry")
@@ -86,12 +87,16 @@ def _largest(lowering: Lowering, entries: Entries, table: Operand, winners: Oper
     entry = apply("where", INT32, counts, own, NO_ID)
     if entries.padding is not None:
         entry = apply("where", INT32, IsPadding(), NO_ID, entry)
-    parts = (lowering.result, value), (entries.by_key(None, INT32), entry), (winners, RowNumber("neighbour"))
+    parts: tuple[tuple[Operand | View, Term], ...] = (
+        (lowering.result, value),
+        (entries.by_key(None, INT32), entry),
+        (winners, RowNumber("neighbour")),
+    )
     lowering.nodes.append(entries.reduced(*(entries.output(*part, "argmax") for part in parts)))
 
 
-def bag_bytes(table: Layout, ids: Layout, *_: Any) -> int:
-    return ids.numel() * _row_bytes(table)
+def bag_bytes(table: Layout, ids: Layout, offsets: Layout, *_: Any) -> int:
+    return LOOKUP_WEIGHT * worth(ids.numel() * _row_bytes(table), ids.numel(), offsets.numel())
 
 
 def bag_backward(
@@ -174,7 +179,7 @@ def weights_backward(
 
 
 def weights_backward_bytes(grad: Layout, table: Layout, ids: Layout, *_: Any) -> int:
-    return bag_bytes(table, ids)
+    return bag_bytes(table, ids, ids)
 
 
 def _require_options(rows: Operand, ids: Operand, mode: int, weights: Operand | None) -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from restride.errors import Unsupported
-from restride.ir.dtypes import INT64
 from restride.ir.nodes import Distinct, Nonzero
 from restride.ir.reduction import SUM
 from restride.ir.views import ZEROS, Index
@@ -15,10 +14,11 @@ from restride.ops.entries import require_some
 from restride.ops.operand import Layout, Lowering, Operand, require, result_of
 from restride.ops.scalars import INTEGERS
 from restride.ops.space import Space
-from restride.ops.update import ENTRY_BYTES, lower_update
+from restride.ops.update import lower_update
 
 MAX_RANGE = 2**31 - 2  # of a unique's ids; wider keys take our sort longer than PyTorch's
 MAX_UNSHIFTED = 2**20  # a table that starts at 0 is quicker than a pass that subtracts a lowest id below this
+ID_BYTES = 16  # what one counts as
 MASK_TYPES = INTEGERS | {torch.bool, torch.float16, torch.bfloat16, torch.float32}
 
 
@@ -43,7 +43,7 @@ def bincount_arguments(ids: Tensor, weights: Tensor | None = None, least: int = 
 
 
 def ids_bytes(ids: Layout, *_: Any) -> int:
-    return ids.numel() * ENTRY_BYTES
+    return ids.numel() * ID_BYTES
 
 
 def unique(out: None, ids: Operand, bound: int, has_inverse: bool, has_counts: bool, shift: int) -> Lowering:
@@ -91,7 +91,8 @@ def nonzero(out: None, mask: Operand) -> Lowering:
 
 
 def nonzero_bytes(mask: Layout) -> int:
-    return mask.numel() * INT64.size
+    """With one axis, PyTorch has no coordinates to work out in a second pass, and is as fast."""
+    return mask.numel() if len(mask.shape) > 1 else 0
 
 
 def nonzero_refusal(mask: Layout) -> str | None:
@@ -100,7 +101,7 @@ def nonzero_refusal(mask: Layout) -> str | None:
 
 def nonzero_result(made: Tensor, *_: Any) -> Tensor:
     """Each axis's coordinates lie together."""
-    return made.as_strided_(made.shape, (1, max(len(made), 1)))
+    return made.as_strided_(made.shape, (1, len(made) if made.is_cpu else max(len(made), 1)))
 
 
 def _range(ids: Tensor) -> list[int]:

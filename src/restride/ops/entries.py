@@ -14,10 +14,13 @@ from restride.ir.reduction import Reduction, Update
 from restride.ir.terms import Read, Row, Term
 from restride.ir.views import ZEROS, Index, Segments, View
 from restride.ops.operand import Lowering, Operand, require, require_index
+from restride.symbolic.tracer import largest
 
 Over = TypeVar("Over", bound=OverSegments)
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HIDING_LAUNCHES = 256
+SERIAL_STEP_BYTES = 4096  # what one more dependent load costs PyTorch
 
 
 @dataclass
@@ -97,6 +100,15 @@ def partitioned(
         Partition(shape[:1], starts.array(), count, covers, segments, lengths and lengths.array().strided(()))
     )
     return Entries(shape, Index(numbers.strided((1,)), (count,), trusted=True), segments)
+
+
+def worth(nbytes: int, entries: int, segments: int) -> int:
+    """What a call on consecutive segments counts as against `min_bytes`.
+
+    PyTorch walks each segment in turn, in one launch. On short ones of equal length that is near the floor, so only a
+    call that hides our further launches is sure to gain, or one whose segments are long on average.
+    """
+    return largest(nbytes // HIDING_LAUNCHES, entries // largest(segments, 1) * SERIAL_STEP_BYTES)
 
 
 def require_some(*lengths: int) -> None:

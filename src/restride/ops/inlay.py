@@ -1,4 +1,4 @@
-"""One tensor laid into another, or into zeros: the scatters and gradients of slice, select and diagonal; tril and triu."""
+"""A tensor laid into another, or into zeros: the scatters and gradients of slice, select and diagonal; triangles."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from restride.errors import Unsupported
 from restride.ir.arithmetic import dense_strides
 from restride.ir.dtypes import INT32
 from restride.ir.nodes import Banded
-from restride.ir.views import ZEROS, Span, View, Window
+from restride.ir.views import VECTOR_BYTES, ZEROS, Span, View, Window
 from restride.ops.copy import through
 from restride.ops.entries import require_some
 from restride.ops.layouts import is_dense
@@ -19,7 +19,9 @@ from restride.ops.operand import Layout, Lowering, Operand, parts, require, resu
 from restride.symbolic.formula import INT64_MAX
 from restride.symbolic.tracer import largest, smallest
 
-MAX_DIAGONAL = 32  # of a larger matrix the diagonal is so small a part that PyTorch's second pass costs nothing
+MIN_SCALAR_BYTES = 4  # such elements move at the floor even one by one
+MAX_RAGGED_RATIO = 3  # of the whole to the part
+MAX_DIAGONAL = 8  # for each byte of an element; in a larger matrix, PyTorch's second pass costs next to nothing
 STEPPED = "a step other than 1"
 
 
@@ -84,16 +86,24 @@ def slice_backward_refusal(grad: Layout, shape: Sequence[int], dim: int, start: 
     return None if step == 1 else STEPPED
 
 
-def shaped_bytes(grad: Layout, shape: Sequence[int], *_: Any) -> int:
-    return prod(shape) * grad.dtype.itemsize
+def scatter_bytes(base: Layout, source: Layout, dim: int = 0, *_: Any) -> int:
+    return backward_bytes(source, base.shape, dim)
+
+
+def backward_bytes(part: Layout, shape: Sequence[int], dim: int, *_: Any) -> int:
+    """Narrow elements that fit no vectors take us longer than PyTorch's fill, which only a large part makes up for."""
+    size, whole = part.dtype.itemsize, prod(shape)
+    is_ragged = size < MIN_SCALAR_BYTES and shape and prod(shape[dim % len(shape) + 1 :]) * size % VECTOR_BYTES
+    return 0 if is_ragged and whole > MAX_RAGGED_RATIO * part.numel() else whole * size
 
 
 def diagonal_scatter_bytes(base: Layout, source: Layout, *_: Any) -> int:
-    return base.nbytes if base.numel() <= MAX_DIAGONAL * source.numel() else 0
+    return diagonal_backward_bytes(source, base.shape)
 
 
-def diagonal_backward_bytes(grad: Layout, shape: Sequence[int], *_: Any) -> int:
-    return shaped_bytes(grad, shape) if prod(shape) <= MAX_DIAGONAL * grad.numel() else 0
+def diagonal_backward_bytes(part: Layout, shape: Sequence[int], *_: Any) -> int:
+    size, whole = part.dtype.itemsize, prod(shape)
+    return whole * size if whole <= MAX_DIAGONAL * min(size, MIN_SCALAR_BYTES) * part.numel() else 0
 
 
 def gauge(strides: Sequence[int]) -> View:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple, Protocol, TypeGuard
+from typing import NamedTuple, Protocol, TypeGuard, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
@@ -32,6 +32,9 @@ class Layout(Protocol):
     def nbytes(self) -> int: ...
     def numel(self) -> int: ...
     def stride(self) -> tuple[int, ...]: ...
+
+
+AnyLayout = TypeVar("AnyLayout", bound=Layout)
 
 
 class Operand(NamedTuple):
@@ -177,6 +180,13 @@ def result_of(
     # An empty axis counts as 1 in contiguous strides, and as 0 in any other memory format's.
     lengths = shape if order else [largest(length, 1) for length in shape]
     return Operand(RESULT, shape, dense_strides(lengths, order or range(len(shape))), dtype)
+
+
+def stored_values(tensor: AnyLayout) -> AnyLayout:
+    """Of a sparse tensor, which are all that its size is judged by. Any other is itself."""
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is torch.strided:
+        return tensor
+    return cast(AnyLayout, tensor._values() if tensor.is_sparse else tensor.values())
 
 
 def is_tensor(value: object) -> TypeGuard[Layout]:

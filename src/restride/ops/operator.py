@@ -31,9 +31,7 @@ class Operator(NamedTuple):
     adapt: Callable[..., Arguments] | None = None  # then turns ATen's tensors into those that `lower` can take
     summarize: Callable[..., list[Any]] | None = None  # adds a summary to the operands; see Note [Pieces]
     refuses_overlap: bool = True  # PyTorch does, between a dense input and what is written
-    translate: Callable[..., Arguments] | None = (
-        None  # comes first, where the overload's name is an argument, or one is sparse
-    )
+    translate: Callable[..., Arguments] | None = None  # comes first, where the overload's name is an argument
     keywords: tuple[tuple[str, Any], ...] = ()  # where there are several, each one's name and default
     assemble: Callable[..., Any] | None = (
         None  # the caller's result, from the job's, ATen's arguments and then `lower`'s

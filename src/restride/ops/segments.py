@@ -11,7 +11,7 @@ from restride.ir.nodes import Fill
 from restride.ir.reduction import EXTREMES, Update
 from restride.ir.terms import RowNumber, Term, apply
 from restride.ops import scalars
-from restride.ops.entries import partitioned, require_floats
+from restride.ops.entries import partitioned, require_floats, worth
 from restride.ops.operand import Layout, Lowering, Operand, require, result_of, wrap_axis
 from restride.ops.scatter import REDUCTIONS
 from restride.ops.update import weight
@@ -19,6 +19,7 @@ from restride.ops.update import weight
 KEYWORDS = ("lengths", None), ("indices", None), ("offsets", None), ("axis", 0), ("unsafe", False), ("initial", None)
 BACKWARD_KEYWORDS = ("lengths", None), ("offsets", None), ("axis", 0), ("initial", None)
 OF_NOTHING = {"sum": 0, "mean": nan, "prod": 1, "amax": -inf, "amin": inf}
+LENGTHS_WEIGHT = 16  # PyTorch's own checks and sums of them take about as long as our way through Python
 BATCHED = "lengths or offsets with several axes"
 
 
@@ -46,8 +47,10 @@ def segment_reduce(
     return lowering
 
 
-def segment_bytes(data: Layout, reduce: str, *_: Any) -> float:
-    return weight(data.shape[0] if data.shape else 0, data.nbytes, data.dtype, reduce)
+def segment_bytes(
+    data: Layout, reduce: str, lengths: Layout | None, indices: object, offsets: Layout | None, *_: Any
+) -> float:
+    return weight(0, _worth(data, lengths, offsets), data.dtype, reduce)
 
 
 def refusal(
@@ -118,8 +121,10 @@ def segment_backward(
     return lowering
 
 
-def backward_bytes(grad: Layout, reduced: Layout, data: Layout, *_: Any) -> int:
-    return data.nbytes
+def backward_bytes(
+    grad: Layout, reduced: Layout, data: Layout, reduce: str, lengths: Layout | None, offsets: Layout | None, *_: Any
+) -> int:
+    return _worth(data, lengths, offsets)
 
 
 def backward_refusal(
@@ -138,6 +143,12 @@ def backward_by_offsets(
     grad: Tensor, reduced: Tensor, data: Tensor, reduce: str, lengths: Tensor, _: None, *rest: Any
 ) -> tuple[Any, ...]:
     return grad, reduced, data, reduce, None, _offsets(lengths), *rest
+
+
+def _worth(data: Layout, lengths: Layout | None, offsets: Layout | None) -> int:
+    given = lengths if offsets is None else offsets
+    size = worth(data.nbytes, data.shape[0], given.numel()) if data.shape and given is not None else 0
+    return size * (LENGTHS_WEIGHT if offsets is None else 1)
 
 
 def _checked(data: Operand, reduce: str, unwanted: Operand | None, offsets: Operand | None, axis: int) -> Operand:

@@ -105,7 +105,8 @@ def as_ids(tensor: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | No
 def _chosen(tensor: Tensor, axis: int, mask: Tensor) -> Sequence[Tensor]:
     matches = mask.dim() and mask.shape == tensor.shape[axis : axis + mask.dim()]
     require(matches and not mask.is_meta, "the mask does not match the tensor")
-    return mask.nonzero().unbind(1)
+    # With `out` it is PyTorch's own, so that a record and `explain` see one call.
+    return torch.nonzero(mask, out=mask.new_empty(0, dtype=torch.int64)).unbind(1)
 
 
 def selected_bytes(tensor: Layout, indices: Sequence[Layout | None]) -> tuple[int, int] | None:

@@ -14,14 +14,15 @@ from restride.ir.reduction import SUM
 from restride.ir.terms import apply
 from restride.ir.views import Index
 from restride.ops.entries import FLOATS, Entries, ids_below, partitioned, require_floats, require_some
-from restride.ops.operand import Layout, Lowering, Operand, require, result_of
+from restride.ops.operand import Layout, Lowering, Operand, require, result_of, stored_values
 from restride.ops.scalars import INTEGERS
 from restride.ops.space import Space
 from restride.ops.update import ENTRY_BYTES, lower_update, weight
-from restride.symbolic.tracer import largest
+from restride.symbolic.tracer import largest, smallest
 
-# PyTorch sorts 64-bit keys for these, in dozens of launches, and takes longer than we do in Python at almost any size.
-SORTING_WEIGHT = 1024
+# What a byte counts as. PyTorch takes a hot id's rows in turn, which costs a coalesce up to 200 times its bytes' time.
+COALESCE_WEIGHT = 2
+PRODUCT_DISCOUNT = 8  # the vendor's product takes one launch, and ours a dozen from Python
 MAX_POSITIONS = 2**62
 
 
@@ -34,7 +35,7 @@ def coalesce(out: None, values: Operand, positions: Operand, bound: int) -> Lowe
     found, rows = lowering.another((count,), torch.int64), lowering.scratch(INT32, count)
     lowering.measured = [lowering.result.slot, found.slot]
     ids, row_bytes = Index(positions.array(), (bound,)), values.nbytes // count
-    entries = Entries(values.shape, Index(rows.strided((1,)), (count,), trusted=True))
+    entries = Entries(values.shape, Index(rows.strided((1,)), (smallest(count, bound),), trusted=True))
     # With no base, it writes only the rows that there are.
     output = entries.output(lowering.result, entries.read(values, "entry"), "sum")._replace(base=None)
     lowering.nodes += [
@@ -44,21 +45,18 @@ def coalesce(out: None, values: Operand, positions: Operand, bound: int) -> Lowe
     return lowering
 
 
-def coalesce_overload(_: str, sparse: Tensor) -> tuple[Any, ...]:
+def coalesce_arguments(sparse: Tensor) -> tuple[Any, ...]:
+    """With each entry's position in row-major order."""
     require(sparse.sparse_dim(), "there is no sparse axis")
-    return sparse._values(), sparse._indices(), list(sparse.shape[: sparse.sparse_dim()])
+    (positions, *others), (_, *lengths) = sparse._indices(), sparse.shape[: sparse.sparse_dim()]
+    for ids, length in zip(others, lengths, strict=True):
+        positions = ids.add(positions, alpha=length)
+    return sparse._values(), positions, sparse.shape[0] * prod(lengths)
 
 
-def coalesce_arguments(values: Tensor, ids: Tensor, lengths: Sequence[int]) -> tuple[Any, ...]:
-    """Each entry's position in row-major order."""
-    positions = ids[0]
-    for axis in range(1, len(lengths)):
-        positions = ids[axis].add(positions, alpha=lengths[axis])
-    return values, positions, prod(lengths)
-
-
-def coalesce_bytes(values: Layout, ids: Layout, *_: Any) -> int:
-    return SORTING_WEIGHT * largest(values.nbytes, ids.shape[-1] * ENTRY_BYTES)
+def coalesce_bytes(sparse: Layout) -> float:
+    values = stored_values(sparse)
+    return COALESCE_WEIGHT * weight(values.shape[0], values.nbytes, values.dtype, None)
 
 
 def coalesced(made: Sequence[Tensor], given: Sequence[Tensor], *_: Any) -> Tensor:
@@ -76,15 +74,16 @@ def add(out: Operand | None, base: Operand, ids: Sequence[Operand], values: Oper
     return lower_update(result_of(out, base.shape, base.dtype), base, space, values, SUM, alpha)
 
 
-def add_overload(_: str, base: Tensor, sparse: Tensor, alpha: complex = 1) -> tuple[Any, ...]:
+def add_arguments(base: Tensor, sparse: Tensor, alpha: complex = 1) -> tuple[Any, ...]:
     if base.layout is not torch.strided or not sparse.is_sparse:
         raise Unsupported("a sum into a sparse tensor")
     require(base.shape == sparse.shape and type(alpha) is not bool, "the shapes differ, or alpha is a bool")
     return base, list(sparse._indices()), sparse._values(), alpha
 
 
-def add_bytes(base: Layout, ids: Sequence[Layout], values: Layout, alpha: complex) -> float:
-    return weight(values.shape[0], values.nbytes, base.dtype, "sum")
+def add_bytes(base: Layout, sparse: Layout, alpha: complex = 1) -> float:
+    values = stored_values(sparse)
+    return weight(values.shape[0] if values.shape else 0, values.nbytes, values.dtype, "sum")
 
 
 def product(
@@ -109,21 +108,27 @@ def product(
     return lowering
 
 
-def product_overload(
-    _: str, added: Tensor, sparse: Tensor, dense: Tensor, beta: complex, alpha: complex
+def product_overload(overload: str, *args: Any) -> tuple[Any, ...]:
+    return (None, *args[:2]) if overload == "mm" else args
+
+
+def product_arguments(
+    added: Tensor | None, sparse: Tensor, dense: Tensor, beta: complex = 0, alpha: complex = 1
 ) -> tuple[Any, ...]:
-    """`torch.sparse.mm`, `torch.mm` and their gradients arrive as an addmm that ignores what it adds."""
-    is_product = beta == 0 and alpha == 1 and added.layout is dense.layout is torch.strided
-    if not (is_product and sparse.layout in PARTS and sparse.dim() == sparse.sparse_dim() == dense.dim() == 2):
+    """`torch.sparse.mm` arrives as an addmm that ignores what it adds."""
+    is_product = beta == 0 and alpha == 1 and dense.layout is torch.strided and sparse.layout in PARTS
+    if not (is_product and sparse.dim() == sparse.sparse_dim() == dense.dim() == 2):
         raise Unsupported("anything but one COO, CSR or CSC matrix times a dense one")
-    fits = sparse.shape[1] == dense.shape[0] and added.shape == (sparse.shape[0], dense.shape[1])
-    require(fits and (added.dtype, added.device) == (dense.dtype, dense.device), "the matrices do not match")
+    kind = (sparse.shape[0], dense.shape[1]), dense.dtype, dense.device, dense.layout
+    fits = added is None or (added.shape, added.dtype, added.device, added.layout) == kind
+    require(fits and sparse.shape[1] == dense.shape[0], "the matrices do not match")
     return *PARTS[sparse.layout](sparse), dense, sparse.shape[0], str(sparse.layout)[-3:]
 
 
-def product_bytes(values: Layout, rows: Layout, columns: Layout, dense: Layout, height: int, layout: str) -> int:
-    row_bytes = largest(dense.shape[1] * dense.dtype.itemsize, ENTRY_BYTES)
-    return values.numel() * row_bytes * (1 if layout == "csr" else SORTING_WEIGHT)
+def product_bytes(added: Layout | None, sparse: Layout, dense: Layout, *_: Any) -> int:
+    dense = stored_values(dense)
+    row_bytes = dense.shape[1] * dense.dtype.itemsize if len(dense.shape) == 2 else 0
+    return stored_values(sparse).numel() * largest(row_bytes, ENTRY_BYTES) // PRODUCT_DISCOUNT
 
 
 PARTS: dict[torch.layout, Callable[[Tensor], tuple[Tensor, ...]]] = {

@@ -14,7 +14,7 @@ from restride.compiler.pipeline import Config
 from restride.errors import Refused, Unsupported
 from restride.ir.views import RESULT, VECTOR_BYTES
 from restride.ops import Operator, pieces
-from restride.ops.operand import Lowering, Operand
+from restride.ops.operand import Lowering, Operand, stored_values
 from restride.runtime import memory, private
 from restride.runtime.bounded import BoundedCache
 from restride.symbolic.formula import Formula
@@ -106,7 +106,7 @@ def guards(
         address = private.read_address(tensor) if operator.summarize else 0
         return _operand(slot, (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % VECTOR_BYTES))
 
-    args = with_tensors(args, [operand(slot, tensor) for slot, tensor in enumerate(tensors_in(args), 1)])
+    args = with_tensors(args, [operand(slot, stored_values(tensor)) for slot, tensor in enumerate(tensors_in(args), 1)])
     written = None if out is None else operand(RESULT, out)
     if operator.summarize:
         inputs, *rest = operator.summarize(written, True, *args)

@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+import restride
+
+aten = torch.ops.aten
 
 # Limits under which a small call takes the schedules that are meant for large ones.
 AS_IF_LARGE = {
@@ -88,6 +93,7 @@ class Case(NamedTuple):
     keyword: Mapping[str, Any] = {}
     only_floats: bool = False
     function: str = ""  # PyTorch's name for it, if that is not the operator's
+    program: Callable[..., Tensor] | None = None  # for an operator with no direct call: this runs under the drop-in
 
 
 def _rows(make: Maker, *more: Any) -> tuple[Any, ...]:
@@ -109,6 +115,63 @@ def _table(make: Maker) -> Tensor:
 
 def _images(make: Maker) -> Tensor:
     return make.values(make.rows // 32, 8, 6, 10)
+
+
+def _bags(make: Maker, *more: Any) -> tuple[Any, ...]:
+    """Of eight ids each, so that a mean is exact, and one that is empty."""
+    starts = torch.arange(0, make.rows + 1, 8).to(make.device)
+    return make.terms(20, make.width), make.ids(20, make.rows), starts, *more
+
+
+def _pooled(table: Tensor, ids: Tensor, starts: Tensor, mode: str, weights: Tensor | None = None) -> Tensor:
+    return F.embedding_bag(ids, table, starts, mode=mode, per_sample_weights=weights)
+
+
+def _segments(make: Maker, reduce: str) -> tuple[Any, ...]:
+    return make.terms(make.rows, make.width), torch.tensor([1, 3, 3, 67, make.rows]).to(make.device), reduce
+
+
+def _reduced(data: Tensor, offsets: Tensor, reduce: str) -> Tensor:
+    return torch.segment_reduce(data, reduce, offsets=offsets)
+
+
+def _gradient(function: Callable[..., Tensor], place: int = 0) -> Callable[..., Tensor]:
+    """For one argument, of a sum with small whole weights."""
+
+    def gradient(*args: Any) -> Tensor:
+        result = function(*args[:place], leaf := args[place].detach().requires_grad_(), *args[place + 1 :])
+        weights = (torch.arange(result.numel()) % 3 - 1).view(result.shape).to(result)
+        return torch.autograd.grad(result, leaf, weights)[0]
+
+    return gradient
+
+
+def _sparse(ids: Tensor, values: Tensor, *shape: int) -> Tensor:
+    return torch.sparse_coo_tensor(ids, values, shape, check_invariants=False)
+
+
+def _sparse_rows(make: Maker) -> tuple[Any, ...]:
+    return make.ids(20, 1, make.rows), make.terms(make.rows, make.width), 20, make.width
+
+
+def _inlaid(make: Maker, view: str, *options: int) -> tuple[Any, ...]:
+    whole = make.values(make.rows // 8, 8, 8).clone()
+    return whole, make.values(*getattr(aten, view)(whole, *options).shape), *options
+
+
+def _dropped_in(
+    operator: str, program: Callable[..., Tensor], build: Callable[[Maker], tuple[Any, ...]], only_floats: bool = True
+) -> Case:
+    return Case(operator, build, only_floats=only_floats, program=program)
+
+
+def over_groups(make: Maker, dtype: torch.dtype) -> Tensor:
+    """Each group has two equal entries, so every result is exact."""
+    x, ids = make.terms(make.rows // 2, make.width).to(dtype), make.distinct(make.rows, make.rows) // 2
+    x, size = x[ids], make.rows // 2
+    shares = _gradient(restride.scatter_softmax)(x, ids, 0, size)
+    results = shares, restride.scatter_std(x, ids, 0, size), restride.scatter_max(x, ids, 0, size)[0]
+    return torch.cat([tensor.cpu().flatten() for tensor in results])
 
 
 def with_gradients(function: Callable[..., Tensor], reduce: str, make: Maker, dtype: torch.dtype) -> Tensor:
@@ -164,4 +227,35 @@ CASES = (
         "reflection_pad2d_backward",
     ),
     Case("clone", lambda m: (_table(m).T,), {"memory_format": torch.contiguous_format}),
+    _dropped_in("embedding_bag", _pooled, lambda m: _bags(m, "mean")),
+    _dropped_in("embedding_bag", _pooled, lambda m: _bags(m, "max")),
+    _dropped_in("embedding_bag_backward", _gradient(_pooled), lambda m: _bags(m, "mean")),
+    _dropped_in("embedding_bag_weights_backward", _gradient(_pooled, 4), lambda m: _bags(m, "sum", m.terms(m.rows))),
+    _dropped_in("segment_reduce", _reduced, lambda m: _segments(m, "sum")),
+    _dropped_in("segment_reduce", _reduced, lambda m: _segments(m, "min")),
+    _dropped_in("segment_reduce_backward", _gradient(_reduced), lambda m: _segments(m, "sum")),
+    _dropped_in("coalesce", lambda *rows: _sparse(*rows).coalesce().values(), _sparse_rows),
+    _dropped_in(
+        "sparse_add", lambda base, *rows: base + _sparse(*rows), lambda m: (m.terms(20, m.width), *_sparse_rows(m))
+    ),
+    _dropped_in(
+        "sparse_mm",
+        lambda x, *parts: _sparse(*parts) @ x,
+        lambda m: (m.terms(20, m.width), m.ids(20, 2, m.rows), m.terms(m.rows), 20, 20),
+    ),
+    _dropped_in("bincount", torch.bincount, lambda m: (m.ids(50, m.rows),)),
+    _dropped_in("unique", lambda ids: torch.cat(ids.unique(True, True, True)), lambda m: (m.ids(50, m.rows),)),
+    _dropped_in("unique", lambda ids: torch.cat(ids.unique(True, True, True)), lambda m: (m.ids(2**30, m.rows),)),
+    _dropped_in("nonzero", torch.nonzero, lambda m: (m.mask(m.rows, m.width),)),
+    _dropped_in("slice_scatter", torch.slice_scatter, lambda m: _inlaid(m, "slice", 1, 2, 7), False),
+    _dropped_in("select_scatter", torch.select_scatter, lambda m: _inlaid(m, "select", 2, 3), False),
+    _dropped_in("diagonal_scatter", torch.diagonal_scatter, lambda m: _inlaid(m, "diagonal", 1, 1, 2), False),
+    _dropped_in("slice_backward", _gradient(lambda x: x[:, 3:-4]), lambda m: (_table(m),)),
+    _dropped_in("select_backward", _gradient(lambda x: x[:, 3]), lambda m: (_images(m),)),
+    _dropped_in("diagonal_backward", _gradient(lambda x: x.diagonal(-1, 2, 3)), lambda m: (_images(m),)),
+    _dropped_in("tril", torch.tril, lambda m: (_table(m), -3), False),
+    _dropped_in("triu", torch.triu, lambda m: (_images(m), 1), False),
+    _dropped_in("im2col", F.unfold, lambda m: (_images(m), 3, 1, 1, 2)),
+    _dropped_in("col2im", _gradient(F.unfold), lambda m: (_images(m), 3, 2, 1, 1)),
+    _dropped_in("unfold_backward", _gradient(Tensor.unfold), lambda m: (_table(m), 1, 5, 2)),
 )

@@ -1,6 +1,7 @@
 """Trying the cases on a device, against PyTorch on the CPU."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import warnings
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,10 +25,11 @@ from restride.errors import CompileFailed, Unsupported
 from restride.integrations.force import forced
 from restride.integrations.twins import twin
 from restride.runtime import fast_path, settings
-from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant, with_gradients
+from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant, over_groups, with_gradients
 
 CPU = torch.device("cpu")
 ROWS, INTERPRETED_ROWS = 4160, 96  # on a device, enough for programs to race
+NO_DROP_IN = "the drop-in needs torch 2.9"
 READY, NOTICED = "the good index passed", "the bad index raised"
 
 
@@ -43,7 +46,8 @@ def trials(backend: Backend, device: torch.device) -> dict[str, Callable[[], Ver
     operators = {case.operator: partial(_operator, case.operator, backend, device) for case in CASES}
     shared = {"copy_": _copy, "drop-in": _drop_in}
     overridden = {name: partial(_overridden, program, device) for name, program in shared.items()}
-    return {**operators, "gather_reduce": partial(_fused, backend, device), **overridden, "bad index": _bad_index}
+    fused = {"gather_reduce": partial(_fused, backend, device), "groups": partial(_groups, backend, device)}
+    return {**operators, **fused, **overridden, "bad index": _bad_index}
 
 
 def _operator(name: str, backend: Backend, device: torch.device) -> Verdict:
@@ -69,6 +73,16 @@ def _fused(backend: Backend, device: torch.device) -> Verdict:
     return verdict
 
 
+def _groups(backend: Backend, device: torch.device) -> Verdict:
+    verdict, rows = Verdict(), INTERPRETED_ROWS if backend.is_interpreted else ROWS
+    for variant in (variant for variant in VARIANTS if variant.dtype.is_floating_point):
+        with mock.patch.dict(os.environ, RESTRIDE_DISABLE="1"):
+            want = over_groups(Maker(variant, CPU, rows), torch.float64).to(variant.dtype)
+        with _as_in(variant, backend):
+            _judge(verdict, str(variant), partial(over_groups, Maker(variant, device, rows), variant.dtype), want)
+    return verdict
+
+
 @contextlib.contextmanager
 def _as_in(variant: Variant, backend: Backend) -> Iterator[None]:
     large = backend.updated(**AS_IF_LARGE) if variant.as_if_large else None
@@ -77,7 +91,12 @@ def _as_in(variant: Variant, backend: Backend) -> Iterator[None]:
 
 
 def _got(case: Case, make: Maker) -> Tensor:
-    return forced(case.function or case.operator, *case.build(make), **case.keyword)
+    if not case.program:
+        return forced(case.function or case.operator, *case.build(make), **case.keyword)
+    if not settings.can_override():
+        raise Unsupported(NO_DROP_IN)
+    with restride.use(include=case.operator, min_bytes=0, backend=detect.chosen):
+        return case.program(*case.build(make))
 
 
 def _expected(case: Case, make: Maker) -> Tensor:
@@ -90,7 +109,7 @@ def _expected(case: Case, make: Maker) -> Tensor:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that an operator is in beta
-        exact = twin(case.function or case.operator)(*widened(list(case.build(make))), **case.keyword)
+        exact = (case.program or twin(case.function or case.operator))(*widened(list(case.build(make))), **case.keyword)
     return exact.to(make.variant.dtype) if exact.is_floating_point() else exact
 
 
@@ -105,7 +124,9 @@ def _judge(verdict: Verdict, what: str, run: Callable[[], Tensor], want: Tensor)
         else:
             verdict.failures.append(f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
         return
-    if not (schedules := served_schedules(calls)) or (
+    if reasons := [reason for tally in calls.values() for reason in tally.handed_back if "back end has no" in reason]:
+        verdict.refusals += reasons[:1]
+    elif not (schedules := served_schedules(calls)) or (
         fast_path.launch_count() == launches and REPLACED not in schedules
     ):
         verdict.failures.append(f"{what}: no kernel of restride's ran")
@@ -120,7 +141,7 @@ def _judge(verdict: Verdict, what: str, run: Callable[[], Tensor], want: Tensor)
 
 def _overridden(program: Callable[[Maker], Tensor], device: torch.device) -> Verdict:
     if not settings.can_override():
-        return Verdict(refusals=["the drop-in needs torch 2.9"])
+        return Verdict(refusals=[NO_DROP_IN])
 
     def run() -> Tensor:
         with restride.use(include=["default", "copy_"], min_bytes=0):

@@ -128,9 +128,8 @@ def _grouping(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: in
     if out is not None:
         others = [(n, m) for axis, (n, m) in enumerate(zip(out.shape, src.shape, strict=False)) if axis != dim]
         if (out.dim(), out.dtype) != (src.dim(), src.dtype) or not all(private.holds(n == m) for n, m in others):
-            raise ValueError(
-                f"`out` is {out.dtype} {list(out.shape)}, which does not match `src`, {src.dtype} {list(src.shape)}, beside axis {dim}"
-            )
+            own, wanted = (f"{one.dtype} {list(one.shape)}" for one in (out, src))
+            raise ValueError(f"`out` is {own}, which does not match `src`, {wanted}, beside axis {dim}")
         size = out.shape[dim]
     size = size_for(index) if size is None else size
     if not private.holds(size >= 0):

@@ -9,6 +9,7 @@ from restride.codegen import Array, Coordinates, Step, kernel
 from restride.codegen.helpers import is_below
 from restride.ir.nodes import Banded
 from restride.ir.simplify import simplify
+from restride.ir.views import VECTOR_BYTES
 from restride.schedules.plan import Plan
 from restride.schedules.tiles import flat
 
@@ -17,7 +18,7 @@ def plan_banded(plan: Plan, node: Banded) -> None:
     node = simplify(node)
     starts, lengths = zip(*node.bands, strict=True)
     # A source that starts before its tensor is never read in whole vectors.
-    tiled = flat(node, plan.backend, peeled=True, **({} if node.shift is None else {"max_lanes": 1}))
+    tiled = flat(node, plan.backend, max_lanes=VECTOR_BYTES if node.shift is None else 1, peeled=True)
     step = Step(banded_copy, *tiled).given(starts=starts, lengths=lengths)
     plan.steps.append(step if node.shift is None else step.given(shift=node.shift))
 

@@ -64,7 +64,7 @@ def copy(
         source = source.at(position, window.axis)
     values = source.load(row, column, readable, None if scalar is None else scalar.to(source.type))
     if base is not None:
-        values = tl.where(readable, values, base.load(row, column, tile.mask(row, column) & ~readable))
+        values = tl.where(readable, values, base.load(row, column, tile.mask(row, column) ^ readable))
     if windows and windows[-1].per_word > 1:
         values = reverse_word(values, windows[-1].per_word, 8 * source.dtype.size // windows[-1].per_word)
     target.store(row, column, values, tile.mask(row, column), of=source.dtype)

@@ -1,4 +1,4 @@
-"""`overlap_sum`: the transpose of sliding windows. Each element fetches the taps that lie on it, so it needs no atomics.
+"""`overlap_sum`: the transpose of sliding windows. Each element fetches the taps that lie on it, with no atomics.
 
 Windows of 3 in steps of 2 cover [a, b, c, d, e] as [a, b, c] and [c, d, e]. So c adds tap 0 of the second and tap 2 of
 the first. It takes a turn for each window that can reach it, from the last backwards.

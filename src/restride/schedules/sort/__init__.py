@@ -8,7 +8,7 @@ from restride.errors import Unsupported
 from restride.ir.arithmetic import INT32_LIMIT, power_below
 from restride.ir.dtypes import INT32, INT64
 from restride.ir.nodes import Indexed, Sort
-from restride.ir.views import Segments
+from restride.ir.views import Segments, View
 from restride.schedules.plan import Plan
 from restride.schedules.sort.bitonic import MAX_ENTRIES
 from restride.schedules.sort.radix import WARPS, over_array, plan_radix_sort
@@ -24,29 +24,36 @@ def plan_sort(
     plan: Plan, entries: Indexed, numbering: tuple[int, ...], bins: int, dense: bool, kept: Sort | None = None
 ) -> Segments:
     """Checks the ids too. The strides of `numbering` turn an entry's place in the target into its key, below `bins`."""
+    (keys, order), count = plan_sorted_keys(plan, entries, numbering, bins, kept), entries.count(range(entries.rank))
+    length = bins + 1 if dense else count
+    offsets = kept.segments.offsets if kept else plan.scratch(INT32, length)
+    search = over_array(segment_offsets, length, WARPS * plan.backend.warp_size)
+    search = search.given(keys=keys, offsets=offsets, **_left_out(entries, bins))
+    plan.steps.append(search.given(count=count, first_step=power_below(count), DENSE=dense))
+    return Segments(keys, order, offsets)
+
+
+def plan_sorted_keys(
+    plan: Plan, entries: Indexed, numbering: tuple[int, ...], bins: int, kept: Sort | None = None
+) -> tuple[View, View]:
+    """The same without the offsets: the keys, and their order."""
     backend, count = plan.backend, entries.count(range(entries.rank))
     if count > MAX_ENTRIES:
         raise Unsupported(f"this call must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
-    # Entries that are left out get a key past the last bin's.
-    last_key, left_out = (bins, {"no_bin": bins}) if entries.leaves_entries_out else (bins - 1, {})
+    last_key = bins if entries.leaves_entries_out else bins - 1
     dtype = INT32 if last_key + 1 < INT32_LIMIT else INT64  # a search asks for the key after it
     unsorted = kept.target.strided(()) if kept else plan.scratch(dtype, count)
     numbered = Step(make_keys, entries, flat_scalars(entries.rank, backend, peeled=True), reach=bins)
-    plan.steps.append(numbered.given(keys=unsorted, numbering=unsorted.strided(numbering), **left_out))
-
+    plan.steps.append(numbered.given(keys=unsorted, numbering=unsorted.strided(numbering), **_left_out(entries, bins)))
     into = kept.segments if kept else None
     if count <= backend.thresholds.max_rank_sort_entries:
-        keys, order = plan_rank_sort(plan, unsorted, count, into)
-    else:
-        keys, order = plan_radix_sort(plan, unsorted, count, max(last_key.bit_length(), 1), into)
+        return plan_rank_sort(plan, unsorted, count, into)
+    return plan_radix_sort(plan, unsorted, count, max(last_key.bit_length(), 1), into)
 
-    length = bins + 1 if dense else count
-    offsets = into.offsets if into else plan.scratch(INT32, length)
-    search = over_array(segment_offsets, length, WARPS * backend.warp_size).given(
-        keys=keys, offsets=offsets, **left_out
-    )
-    plan.steps.append(search.given(count=count, first_step=power_below(count), DENSE=dense))
-    return Segments(keys, order, offsets)
+
+def _left_out(entries: Indexed, bins: int) -> dict[str, int]:
+    """Such entries get a key past the last bin's."""
+    return {"no_bin": bins} if entries.leaves_entries_out else {}
 
 
 @kernel

@@ -17,7 +17,7 @@ from restride.schedules.copy.compact import chosen_before, count_chosen, total_o
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.choice import plan_scatter
-from restride.schedules.sort import plan_sort
+from restride.schedules.sort import plan_sort, plan_sorted_keys
 from restride.schedules.sort.bitonic import MAX_ENTRIES
 from restride.schedules.tiles import flat_scalars
 from restride.symbolic.tracer import largest, smallest
@@ -29,10 +29,21 @@ SHORT_RANGE = 2**21  # passing over such a table takes less time than a sort's l
 def plan_distinct(plan: Plan, node: Distinct) -> None:
     (count,), bound = node.shape, node.bound
     if bound > smallest(largest(MAX_RANGE_PER_ENTRY * count, SHORT_RANGE), MAX_ENTRIES) or count > MAX_ENTRIES:
-        segments, marks = plan_sort(plan, node, (1,), bound, dense=False), plan.scratch(word(1), count)
-        marking = Step(mark_runs, Node(node.shape), flat_scalars(1, plan.backend, peeled=True))
-        plan.steps.append(marking.given(offsets=segments.offsets, marks=marks))
-        _number(plan, node, marks.strided((1,)), count, numbers=node.inverse, **segments.arrays())
+        keys, order, *ends = (
+            plan_sort(plan, node, (1,), bound, False) if node.counts else plan_sorted_keys(plan, node, (1,), bound)
+        )
+        marks, marking = plan.scratch(word(1), count), flat_scalars(1, plan.backend, peeled=True)
+        plan.steps.append(Step(mark_runs, Node(node.shape), marking).given(keys=keys, marks=marks))
+        _number(
+            plan,
+            node,
+            marks.strided((1,)),
+            count,
+            numbers=node.inverse,
+            keys=keys,
+            order=order,
+            offsets=ends[0] if ends else None,
+        )
         return
     marks = plan.scratch(INT32 if node.counts else word(1), bound, (1,))
     plan_move(plan, Fill((bound,), marks))
@@ -54,9 +65,11 @@ def _number(plan: Plan, node: Distinct, marks: View, length: int, **arrays: View
 
 
 @kernel
-def mark_runs(tile: Coordinates, offsets: tl.tensor, marks: tl.tensor) -> None:
+def mark_runs(tile: Coordinates, keys: tl.tensor, marks: tl.tensor) -> None:
     row = tile.rows()
-    tl.store(marks + row, tl.load(offsets + row, mask=tile.has_row(row)) > row, mask=tile.has_row(row))
+    inside = tile.has_row(row)
+    before = tl.load(keys + (row - 1), mask=inside & (row > 0), other=-1)
+    tl.store(marks + row, tl.load(keys + row, mask=inside) != before, mask=inside)
 
 
 @kernel
