@@ -5,6 +5,8 @@ It is a program, because importing the samples changes torch's global settings. 
 
 import argparse
 import json
+import random
+import re
 import sys
 import traceback
 import warnings
@@ -129,12 +131,13 @@ def content(sample):
     return repr(tree_map_only(torch.Tensor, of_tensor, arguments_of(sample)))
 
 
-def trials(op, dtypes):
+def trials(op, dtypes, most):
     """Each one's kind, its sample, and what runs it."""
     for dtype in sorted(op.supported_dtypes(DEVICE) & (dtypes or op.supported_dtypes(DEVICE)), key=str):
         samples = [*op.sample_inputs(DEVICE, dtype)]
         samples += op.reference_inputs(DEVICE, dtype) if op.reference_inputs_func else ()
-        for sample in {content(sample): sample for sample in samples}.values():  # some are in both lists
+        samples = list({content(sample): sample for sample in samples}.values())  # some are in both lists
+        for sample in random.Random(0).sample(samples, min(most, len(samples))):
             for form in filter(None, (op, op.inplace_variant)):
                 yield "results", sample, partial(compare, partial(result, form), arguments_of(sample), adds(op, sample))
             if dtype in op.supported_backward_dtypes(DEVICE):
@@ -148,9 +151,10 @@ def main(options):
     chosen = [op for op in op_db if short_name(op) in names]
     assert set(map(short_name, chosen)) == names
     counts, failed = {}, False
+    chosen = [op for op in chosen if re.search(options.only, short_name(op))]
     for op in chosen[options.part :: options.parts]:
         own = counts[op.full_name] = Counter()
-        for kind, sample, trial in trials(op, MAIN_DTYPES if options.main_dtypes else None):
+        for kind, sample, trial in trials(op, MAIN_DTYPES if options.main_dtypes else None, options.most):
             try:
                 own[f"{kind}: {trial()}"] += 1
             except Exception:
@@ -163,6 +167,8 @@ def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--main-dtypes", action="store_true", help="only float32, bfloat16 and int64")
+    parser.add_argument("--most", type=int, default=sys.maxsize, help="samples of one operator and dtype")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the operators whose names match")
     parser.add_argument("--parts", type=int, default=1, help="split the operators into so many")
     parser.add_argument("--part", type=int, default=0, help="and run this one")
     warnings.simplefilter("ignore", UserWarning)

@@ -2,13 +2,14 @@
 
 import itertools
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from catalogue import CATALOGUE
-from harness import DEVICE, ROOT, explain, ids, logged, outcome, rand
+from harness import DEVICE, ROOT, explain, ids, logged, outcome, rand, served
 
 import restride
 from restride.ops import OPERATORS
@@ -108,9 +109,69 @@ SWEEPS = {
     "pad_backward": [lambda x, n=n: aten.replication_pad2d_backward(x, x[:, :, n:], (0, 0, n, 0)) for n in (1, 40)],
     "clone": [lambda x, n=n: x.expand(n, *x.shape).contiguous() for n in (1, 2)],
     "copy_": [lambda x, n=n: x.new_empty(n, *x.shape).copy_(x) for n in (1, 2)],
+    "slice_scatter": [lambda x, d=d: x.new_empty(x.shape).slice_scatter(x.narrow(d, 0, 2), d, 0, 2) for d in (0, 3)],
+    "select_scatter": [
+        lambda x: x.new_empty(3, *x.shape).select_scatter(x, 0, 1),
+        lambda x: x.new_empty(x.shape).select_scatter(x[:, 0], 1, 1),
+    ],
+    "slice_backward": [lambda x: aten.slice_backward(x, [*x.shape[:3], x.shape[3] + 1], 3, 1, 2**62, 1)],
+    "select_backward": [lambda x, d=d: aten.select_backward(x, [*x.shape[:d], 3, *x.shape[d:]], d, 1) for d in (0, 4)],
+    "im2col": [lambda x, n=n, pad=pad: F.unfold(x, n, 1, pad, n) for n, pad in ((1, 0), (2, 0), (2, 1))],
+}
+
+
+def sparse(*shape, dtype=torch.float32):
+    return torch.sparse_coo_tensor(ids(2, len(shape), 9), rand(9, dtype=dtype), shape, check_invariants=True)
+
+
+def bag_gradient(count, mode="sum", weighted=False):
+    table, weights = rand(9, 4).requires_grad_(not weighted), rand(count).requires_grad_() if weighted else None
+    pooled = F.embedding_bag(
+        ids(9, count), table, ids(1, 2), mode=mode, per_sample_weights=weights, include_last_offset=not count
+    )
+    return torch.autograd.grad(pooled.sum(), weights if weighted else table)
+
+
+def segment_gradient(reduce, rows=4):
+    x, lengths = rand(rows, 2), ids(1, 2) + rows // 2
+    reduced = torch.segment_reduce(x, reduce, lengths=lengths)
+    return aten._segment_reduce_backward(reduced, reduced, x, reduce, lengths=lengths)
+
+
+def inlaid(name, base, *options):
+    view, _, kind = name.partition("_")
+    options = options or {"slice": (0, 0, 2, 1), "select": (1, 0), "diagonal": (0, 0, 1)}[view]
+    part = getattr(aten, view)(base, *options)
+    return getattr(aten, name)(*((base, part) if kind == "scatter" else (part, base.shape)), *options)
+
+
+# Real calls of the operators that have no sweep. Each takes a length, which may be 0.
+CALLS = {
+    "embedding_bag": bag_gradient,
+    "embedding_bag_backward": bag_gradient,
+    "embedding_bag_weights_backward": partial(bag_gradient, weighted=True),
+    "segment_reduce": lambda n: segment_gradient("max", n),
+    "segment_reduce_backward": lambda n: segment_gradient("max", n),
+    "coalesce": lambda n: sparse(n, n).coalesce(),
+    "sparse_add": lambda n: rand(n, n) + sparse(n, n),
+    "sparse_mm": lambda n: sparse(n, n) @ rand(n, 2),
+    "bincount": lambda n: ids(9, n).bincount(),
+    "unique": lambda n: ids(9, n).unique(),
+    "nonzero": lambda n: ids(9, n).nonzero(),
+    "diagonal_scatter": lambda n: inlaid("diagonal_scatter", rand(n, 3)),
+    "diagonal_backward": lambda n: inlaid("diagonal_backward", rand(n, 3)),
+    "tril": lambda n: rand(n, 3).tril(),
+    "triu": lambda n: rand(n, 3).triu(),
+    "col2im": lambda n: F.fold(rand(n, 4, 4), 3, 2),
+    "unfold_backward": lambda n: aten.unfold_backward(rand(n, 2, 2), [n, 3], 1, 2, 1),
+}
+EMPTY = {
+    "channel_shuffle": lambda n: torch.channel_shuffle(rand(n, 4, 2), 2),
+    "im2col": lambda n: F.unfold(rand(n, 1, 3, 3), 2),
 }
 OF_OTHER_BACK_ENDS = ("row_loop_gather", "tiled_gather", "tiled_atomic_scatter", "persistent_move")
 STEPS = {"block_sort_ids": "sorted_gather", "mask_count": "", "mask_scan": ""}
+STEPS |= dict.fromkeys(("check_offsets", "segment_keys", "permute_ids"), "")
 
 
 def inputs():
@@ -133,12 +194,20 @@ def test_the_schedules(name):
     found = {step for entry in CATALOGUE.values() if entry.operator == name for step in entry.schedule.split("+")}
     with restride.use(include=name), mock.patch.object(explain, "_described", lambda *_: ()):
         for function, x in itertools.product(SWEEPS.get(name, ()), inputs()):
-            if x.dtype != torch.uint8 or name != "pad_backward":
+            if (name, x.dtype) not in [
+                ("pad_backward", torch.uint8),
+                ("im2col", torch.uint8),
+                ("im2col", torch.complex128),
+            ]:
                 found |= set(
                     "+".join(
                         re.findall(rf"^(?:{name}: |  if served +)([\w+]+)$", restride.explain(function, x), re.M)
                     ).split("+")
                 )
+    if name in CALLS:
+        with restride.use(include=name, min_bytes=0), served() as lines:
+            CALLS[name](4)
+        found |= {step for line in lines for step in line.split(": ")[1].split("+")}
     found = {STEPS.get(step, step) for step in found} - {"", *OF_OTHER_BACK_ENDS}
     if "scatters" in listed:
         of_scatters = quoted(
@@ -184,7 +253,21 @@ REFUSALS = {
         [rand(4)], out=rand(4).to(torch.float8_e5m2)
     ),
     "no counts, or an `output_size` of 0": lambda _: torch.repeat_interleave(ids(1, 3), output_size=0),
-    "an empty tensor": lambda _: torch.channel_shuffle(rand(0, 4, 2), 2),
+    "an empty tensor": lambda name: (CALLS | EMPTY).get(name, lambda n: inlaid(name, rand(n, 3)))(0),
+    "a product": lambda _: segment_gradient("prod"),
+    "complex or bool values": lambda _: sparse(4, dtype=torch.complex64).coalesce(),
+    "a sum into a sparse tensor": lambda _: sparse(4) + sparse(4),
+    "values that are not real floats": lambda name: (
+        torch.add if name == "sparse_add" else lambda x, matrix: matrix @ x
+    )(rand(2, 2, dtype=torch.complex64), sparse(2, 2, dtype=torch.complex64)),
+    "anything but one COO, CSR or CSC matrix times a dense one": lambda _: torch.addmm(
+        rand(2, 2), sparse(2, 2), rand(2, 2)
+    ),
+    "values that are not integers": lambda _: rand(4).unique(),
+    "ids that span more than 31 bits": lambda _: (torch.arange(2, device=DEVICE) << 40).unique(),
+    "float64 or complex values": lambda _: rand(4, dtype=torch.float64).nonzero(),
+    "a step other than 1": lambda name: inlaid(name, rand(4, 3), 0, 0, 4, 2),
+    "a base that is only a part of its storage": lambda name: inlaid(name, rand(5, 3)[1:]),
     "a shuffle that moves nothing": lambda _: torch.channel_shuffle(rand(3, 4, 2), 4),
     "a pad that empties an axis": emptied,
     "circular padding under a transform or a dispatch mode": lambda _: torch.func.grad(

@@ -278,3 +278,43 @@ def test_a_case_is_as_large_as_it_says(name):
     assert main.tile_count > Backend.max_programs
     assert main.wide_offsets or name == "the_longest_sort"
     assert main.tile_count > backend.max_programs or name != "more_tiles_than_any_grid"
+
+
+def in_halves(function, x):
+    return torch.cat([function(half) for half in x.chunk(2)])
+
+
+def last_rows(x):
+    """A bag of two rows, from either side of 2**31 elements."""
+    return F.embedding_bag(torch.tensor([[0, len(x) - 1]], device=DEVICE), x.flatten(1), mode="max")
+
+
+# Each takes bf16 of shape (2**17 + 2, 128, 128), and comes with another way to its result.
+PAST_2_TO_THE_31 = {
+    "embedding_bag": (last_rows, lambda x: x[0].maximum(x[-1]).view(1, -1)),
+    "segment_reduce": (
+        lambda x: torch.segment_reduce(x, "max", offsets=torch.arange(0, len(x) + 1, 2, device=DEVICE)),
+        lambda x: x[::2].maximum(x[1::2]),
+    ),
+    "segment_statistics": (
+        lambda x: restride.scatter_max(x, torch.arange(len(x), device=DEVICE) % 2, 0, 2)[0],
+        lambda x: x.unflatten(0, (-1, 2)).amax(0),
+    ),
+    "triu": (torch.triu, partial(in_halves, torch.triu)),
+    "nonzero": (lambda x: (x > 3).nonzero()[:, 1:], partial(in_halves, lambda x: (x > 3).nonzero()[:, 1:])),
+    "unfold_backward": (
+        lambda x: torch.ops.aten.unfold_backward(x, [len(x), 128 * 128], 1, 128, 128),
+        lambda x: x.flatten(1),
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PAST_2_TO_THE_31)
+def test_bags_segments_and_inlays_past_2_to_the_31(name, much_memory):
+    if torch.cuda.get_device_properties(0).total_memory < LEAST_DEVICE_BYTES:
+        pytest.skip("needs a GPU of 80 GB")
+    (function, reference), x = PAST_2_TO_THE_31[name], torch.randn(2**17 + 2, 128, 128, dtype=BF16, device=DEVICE)
+    with restride.use(min_bytes=0), served() as lines:
+        got = function(x)
+    assert any(line.startswith(f"{name}:") for line in lines) and torch.equal(got, reference(x))

@@ -90,7 +90,7 @@ def test_a_calls_size_is_that_of_its_broadcast_indices():
     for min_bytes, line in ((512, "index: flat_move"), (513, "index: pytorch (below min_bytes)")):
         with restride.use(min_bytes=min_bytes), logged() as lines:
             source[index[:, None], index]
-        assert lines == [line]
+        assert [one for one in lines if not one.startswith("nonzero")] == [line]  # which PyTorch calls in turn
 
 
 @pytest.mark.own_profile
@@ -109,4 +109,4 @@ def test_long_aligned_rows_under_a_list_of_booleans_are_served_only_on_request()
     for min_bytes, line in ((1, "index: pytorch (below min_bytes)"), (0, "index: row_gather")):
         with restride.use(min_bytes=min_bytes), logged() as lines:
             assert_same(source[mask], source)
-        assert lines == [line]
+        assert [one for one in lines if not one.startswith("nonzero")] == [line]  # which PyTorch's own calls

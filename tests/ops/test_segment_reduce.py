@@ -21,12 +21,24 @@ def both_passes(data, grad, segments, reduce, by, **options):
 
 
 def check(data, segments, reduce, by="offsets", **options):
-    arguments = data, rand(len(segments) - (by == "offsets"), *data.shape[1:], dtype=data.dtype), segments
+    arguments = (
+        data,
+        rand(
+            *segments.shape[:-1],
+            segments.shape[-1] - (by == "offsets"),
+            *data.shape[segments.dim() :],
+            dtype=data.dtype,
+        ),
+        segments,
+    )
     want = both_passes(*exact(arguments), reduce, by, **options)
     for _ in range(CALLS):
         with restride.use(min_bytes=0), served() as lines:
             got = both_passes(*arguments, reduce, by, **options)
-        assert [line.partition(":")[0] for line in lines] == ["segment_reduce", "segment_reduce_backward"][: len(got)]
+        assert [line.partition(":")[0] for line in lines if "segment_reduce" in line] == [
+            "segment_reduce",
+            "segment_reduce_backward",
+        ][: len(got)]
         for pair in zip(got, want, strict=True):
             assert_sum(*pair)
 
@@ -36,7 +48,9 @@ def test_offsets_with_empty_segments_and_entries_in_none(reduce):
     check(rand(20, 4), numbers(2, 2, 7, 8, 8, 17), reduce)
 
 
-@pytest.mark.parametrize(("reduce", "initial"), [("sum", 2.5), ("mean", 0), ("max", 0.5), ("min", 0), ("prod", 2)])
+@pytest.mark.parametrize(
+    ("reduce", "initial"), [("sum", 2.5), ("mean", 0), ("mean", 1.5), ("max", 0.5), ("min", 0), ("prod", 2)]
+)
 def test_lengths_and_an_initial_value(reduce, initial):
     check(rand(12), numbers(5, 0, 7, dtype=torch.int32), reduce, "lengths", initial=initial)
 
@@ -49,6 +63,15 @@ def test_lengths_and_an_initial_value(reduce, initial):
 )
 def test_types_and_layouts(reduce, dtype, features, layout):
     check(LAYOUTS[layout](rand(14, *features, dtype=dtype)), LAYOUTS["stepped"](numbers(0, 3, 14)), reduce)
+
+
+def test_a_16_bit_product():
+    check(rand(9, 4, dtype=torch.bfloat16), numbers(0, 1, 1, 9), "prod")
+
+
+@pytest.mark.parametrize(("reduce", "by"), [("sum", "offsets"), ("max", "offsets"), ("mean", "lengths")])
+def test_batches_with_segments_of_their_own(reduce, by):
+    check(rand(2, 9, 4), numbers([2, 3, 4], [0, 0, 9]), reduce, by, axis=1)
 
 
 @pytest.mark.parametrize("reduce", ["mean", "min"])

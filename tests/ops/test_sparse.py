@@ -1,10 +1,13 @@
 """Sparse tensors: coalesce, adding into a dense tensor, and products."""
 
+from unittest import mock
+
 import pytest
 import torch
 from harness import CALLS, DEVICE, assert_sum, exact, ids, outcome, rand, served
 
 import restride
+from restride.integrations import registration, serving
 
 pytestmark = [pytest.mark.profiles, pytest.mark.filterwarnings("ignore:Sparse")]
 
@@ -84,3 +87,20 @@ def test_a_table_with_sparse_gradients_trains_as_in_pytorch(optimizer):
         got = trained()
     assert calls["sparse_add"].verified and not calls.difference
     torch.testing.assert_close(got, trained())
+
+
+@pytest.mark.own_profile
+def test_the_fast_path_hands_small_calls_back_by_their_number_of_entries():
+    small, large, base = coo((9,), (4,), 8), coo((9,), (4,), 99), rand(9, 4)
+    with restride.use(include="sparse_add", min_bytes=2048), restride.record() as calls:
+        base.add_(small)
+        with mock.patch.object(serving, "serve", side_effect=AssertionError("in Python")):
+            base.add_(coo((9,), (4,), 11))
+        base.add_(large)
+    assert (calls["sparse_add"].served, calls["sparse_add"].handed_back) == (1, {"below min_bytes": 2})
+
+
+@pytest.mark.own_profile
+def test_a_device_with_no_sparse_keys_gets_the_other_operators():
+    places = registration._places("MTIA", frozenset({"coalesce", "tril"}))
+    assert list(places) == [("tril", "MTIA")]

@@ -142,7 +142,9 @@ def test_under_torchscript(name):
 
 
 @pytest.mark.parametrize("sized", [False, True])
-def test_in_one_compiled_graph_with_no_break(sized):
+def test_in_one_compiled_graph_with_no_break(sized, monkeypatch):
+    if torch.__version__ < "2.10":  # later, `fullgraph` implies it
+        monkeypatch.setattr("torch._dynamo.config.capture_scalar_outputs", True)
     names = (
         NAMES if DEVICE != "cpu" else ["scatter_mean", "scatter_max", "segment_min_csr", "gather_csr", "scatter_std"]
     )
@@ -156,12 +158,18 @@ def test_in_one_compiled_graph_with_no_break(sized):
 
     leaves = [src.requires_grad_() for src, _ in samples.values()]
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if sized and DEVICE != "cpu" else "aot_eager")
     got, want = ([total := one(samples), *torch.autograd.grad(total, leaves)] for one in (compiled, model))
     torch.testing.assert_close(got, want)
     samples["scatter_max"][1][2] = -1
     with pytest.raises(IndexError, match=r"index -1 at position \[2\]"):
         compiled(samples)
+
+
+def test_a_graph_that_may_break_takes_a_size_that_depends_on_the_ids():
+    compiled = torch.compile(lambda x, index: ts.scatter_max(x, index)[0] * 2, backend="aot_eager")
+    for ids_, want in (([0, 0, 1], [4, 6]), ([2, 0, 0], [6, 0, 2])):
+        assert compiled(numbers([1, 2, 3], torch.float32), numbers(ids_)).tolist() == want
 
 
 @pytest.mark.parametrize(
@@ -174,6 +182,7 @@ def test_in_one_compiled_graph_with_no_break(sized):
         (lambda x, out: ts.segment_csr(x, numbers([2, 1, 3]), out), IndexError, r"offset 1 at position \[1\] is less"),
         (lambda x, out: ts.gather_csr(x, numbers([0, 2]), out), ValueError, "3 segments"),
         (lambda x, out: ts.scatter(x, numbers([0, 1])), ValueError, r"shape \[2\] does not broadcast"),
+        (lambda x, out: ts.segment_csr(x, numbers([0, 2]), out), ValueError, "the result's shape"),
         (lambda x, out: ts.scatter(x, x), TypeError, "`index` must be int32 or int64"),
         (lambda x, out: ts.scatter(x.long(), ids(2, 3), out=out), ValueError, "does not match `src`"),
         (lambda x, out: ts.scatter(x, ids(2, 3), reduce="amax"), ValueError, "no such reduction: amax"),

@@ -108,7 +108,8 @@ class Terms:
         rows = {"entry": entry, "position": position, "key": key, "neighbour": neighbour}
         values = []
         for number, (source, kind) in enumerate(zip(self._sources, self._rows, strict=True)):
-            other = self._outputs[0].identity if self.masks_itself and not number else 1
+            other = self._outputs[0].identity if self.masks_itself and not number else "1"
+            other = "1.0" if other == "1" and source.dtype.is_float else other  # an integer is bits to the interpreter
             values.append(source.at(rows[kind]).load(row, column, mask if source.spans_columns() else live, other))
         return self._evaluated(values, rows=rows)
 

@@ -90,7 +90,7 @@ def threshold(operator: Operator, args: Sequence[Any], config: Config) -> int:
     backend, inputs = config.backend, operator.input_count(*args)
     least = largest(backend.min_bytes, backend.min_bytes_per_input * inputs)
     may_be_fast = config.has_fast_path or operator.must_repeat(*args)
-    if may_be_fast and not (operator.assemble or operator.needs_adapting(*args) or operator.stays_in_python(*args)):
+    if may_be_fast and not (operator.needs_adapting(*args) or operator.stays_in_python(*args)):
         return least // operator.discount(*args) if backend.thresholds.min_python_bytes else least
     return largest(least, backend.thresholds.min_python_bytes, backend.thresholds.min_python_bytes_per_input * inputs)
 

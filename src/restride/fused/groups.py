@@ -12,6 +12,7 @@ from torch import Tensor
 
 from restride.fused import reference, steps
 from restride.integrations.derivatives import is_tracked
+from restride.ir.arithmetic import INT32_LIMIT
 from restride.ops.contract import section_length
 from restride.runtime import private
 
@@ -30,6 +31,8 @@ class Groups(NamedTuple):
         """With kernels if those can take the rows `x`, unless it `is_plain`."""
         if is_plain or not (x.is_meta or steps.has_kernels(x.device)) or private.may_be_transforming():
             return Groups(ids, size, None)
+        if not private.holds(size < INT32_LIMIT):
+            raise ValueError(f"there are {size} groups in all, and the limit is 2**31 - 1")
         return Groups(ids, size, steps.sort(ids, size) if kept is None else kept)
 
     def statistics(self, kind: str, *factors: Tensor) -> tuple[Tensor, Tensor]:

@@ -111,7 +111,8 @@ def withdraw() -> None:
 def _places(key: str, names: frozenset[str]) -> Mapping[Place, Operator]:
     places: dict[Place, Operator] = {}
     for operator in (OPERATORS[name] for name in names):
-        places |= {(name, layout + key): operator for name in operator.overloads for layout in operator.layouts}
+        keys = [layout + key for layout in operator.layouts if not layout or private.is_dispatch_key(layout + key)]
+        places |= {(name, own): operator for name in operator.overloads for own in keys}
         places |= {(name, f"Autograd{key}"): operator for name in operator.above_autograd}
     return places
 

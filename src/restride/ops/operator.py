@@ -33,9 +33,8 @@ class Operator(NamedTuple):
     refuses_overlap: bool = True  # PyTorch does, between a dense input and what is written
     translate: Callable[..., Arguments] | None = None  # comes first, where the overload's name is an argument
     keywords: tuple[tuple[str, Any], ...] = ()  # where there are several, each one's name and default
-    assemble: Callable[..., Any] | None = (
-        None  # the caller's result, from the job's, ATen's arguments and then `lower`'s
-    )
+    # After `adapt`: the caller's result, from the job's, a tuple of ATen's arguments, and then the adapted ones.
+    assemble: Callable[..., Any] | None = None
     is_direct: bool = True  # direct calls serve it; otherwise only the drop-in does
     layouts: tuple[str, ...] = ("",)  # what comes before the device in its dispatch keys
 

@@ -142,6 +142,15 @@ def is_ordinary(tensor: Tensor, key: str) -> bool:
         return False  # and PyTorch takes the call
 
 
+def is_dispatch_key(name: str) -> bool:
+    """Not every device has one for each sparse layout."""
+    try:
+        torch._C._dispatch_key_parse(name)
+    except (AttributeError, RuntimeError):
+        return False  # and such calls stay PyTorch's
+    return True
+
+
 def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
     """Whether a mode, a transform or an unusual tensor has a say in a call that autograd is not to see."""
     try:

@@ -51,11 +51,9 @@ class Request(NamedTuple):
         # The dispatcher makes lazy tensors real by copying them, so only the copying operators ever see one.
         if operator.refusal and any(isinstance(arg, Tensor) and private.is_lazy(arg) for arg in args):
             raise Declined("a lazily conjugated, negated or zero tensor")
-        is_adapted = operator.needs_adapting(*args)
-        if is_adapted or operator.assemble:
-            fast_path.stop_listening()
-        if not (operator.adapt and is_adapted):
+        if not (operator.adapt and operator.needs_adapting(*args)):
             return args, config
+        fast_path.stop_listening()
         least = pipeline.threshold(operator, args, config) * operator.replanning(*args)
         return operator.adapt(*args), config._replace(min_bytes=least)
 
@@ -71,7 +69,10 @@ class Request(NamedTuple):
 
     def assembled(self, result: Result, args: Sequence[Any]) -> Result:
         """What the caller gets, from what the job on the `adapted` arguments made."""
-        return self.operator.assemble(result, self.args, *args) if self.operator.assemble else result
+        operator = self.operator
+        if operator.assemble and operator.needs_adapting(*(given := self.arguments())):
+            return operator.assemble(result, given, *args)
+        return result
 
     def check(self) -> None:
         """Raises `BadIndex` for what would fail on the device, whether or not the call is then served."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -132,7 +132,7 @@ def _segments(make: Maker, reduce: str) -> tuple[Any, ...]:
 
 
 def _reduced(data: Tensor, offsets: Tensor, reduce: str) -> Tensor:
-    return torch.segment_reduce(data, reduce, offsets=offsets)
+    return cast(Tensor, torch.segment_reduce(data, reduce, offsets=offsets))
 
 
 def _gradient(function: Callable[..., Tensor], place: int = 0) -> Callable[..., Tensor]:

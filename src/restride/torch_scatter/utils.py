@@ -14,7 +14,11 @@ def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
 
 
 def written(out: Tensor | None, result: Tensor) -> Tensor:
-    return result if out is None else out.copy_(result)
+    if out is None:
+        return result
+    if out.shape != result.shape or out.dtype != result.dtype:
+        raise ValueError("`out` must have the result's shape and dtype")
+    return out.copy_(result)
 
 
 def known(reduce: str, has_product: bool) -> str:

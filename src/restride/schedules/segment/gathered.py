@@ -17,22 +17,29 @@ from restride.ir.simplify import lanes, simplify
 from restride.ir.views import Index, View
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
-from restride.schedules.scatter.entries import bin_count, column_axes, feature_axes, sorted_entries
+from restride.schedules.scatter.entries import MANY_TO_ONE, bin_count, column_axes, feature_axes, sorted_entries
 from restride.schedules.segment.reduce import UNALIGNED_COLUMNS, add_segmented_reduce, segmented_reduce
 from restride.schedules.tiles import MAX_BLOCK_LINES, MIN_REUSE, covering_width, flat_scalars
+
+SPARSE_DEPTH = 2  # of a segment's loop, where a thread has several bins to keep in flight instead
 
 
 def plan_segment_reduce(plan: Plan, node: SegmentReduce) -> None:
     node, backend = simplify(node), plan.backend
+    # In a table's gradient most bins may have no entry. Starting programs is then the limit, so each takes more.
+    is_sparse = node.segments is None and node.shape[0] < MANY_TO_ONE * node.bound
+    bins, depth = (
+        (4 if node.shape[0] < node.bound else 2, SPARSE_DEPTH) if is_sparse else (1, backend.tiles.gathered.depth)
+    )
     if node.segments is None:
         node = replace(node, segments=sorted_entries(plan, node, dense=True))
-    arrays, tiling = sorted_arrays(plan, node), _tiling(node, backend)
+    arrays, tiling = sorted_arrays(plan, node), _tiling(node, backend, 0 if is_sparse else _block_bytes(node, backend))
     if tiling.column_major or tiling.outer(node.rank):
         node = _with_weights_permuted(plan, node)
     step = Step(segmented_reduce, node, tiling, arrays, rows=bin_count(node))
-    # The result should not push a block of gathered rows out of the cache.
-    step = step.given(DENSE=True, DEPTH=backend.tiles.gathered.depth, STREAMS_OUT=tiling.column_major)
-    add_segmented_reduce(plan, node, step)
+    # The result should not push gathered rows out of the cache.
+    step = step.given(DENSE=True, DEPTH=depth, STREAMS_OUT=tiling.column_major or is_sparse)
+    add_segmented_reduce(plan, node, step, bins)
 
 
 def sorted_arrays(plan: Plan, node: OverSegments) -> dict[str, View]:
@@ -63,11 +70,11 @@ def _with_weights_permuted(plan: Plan, node: SegmentReduce) -> SegmentReduce:
     return replace(node, sources=tuple(sources), rows=tuple(rows))
 
 
-def _tiling(node: SegmentReduce, backend: Backend) -> Tiling:
+def _tiling(node: SegmentReduce, backend: Backend, block_bytes: int) -> Tiling:
     rule, columns, count = backend.tiles.gathered, column_axes(node), lanes(node)
     length, size = node.count(columns), node.target.dtype.size
     per_warp = backend.warp_size * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
-    block = _block_bytes(node, backend) // size
+    block = block_bytes // size
     width = covering_width(length, per_warp, per_warp * (rule.warps if count > 1 else 1))
     width = min(width, block or width)
     # A program runs as long as its longest segment, so it has more warps only where that brings few more bins.

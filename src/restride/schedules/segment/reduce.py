@@ -52,8 +52,8 @@ def plan_sorted_scatter(plan: Plan, node: ScatterReduce, dense: bool) -> None:
     add_segmented_reduce(plan, node, step.given(DENSE=dense, DEPTH=depth, STREAMS_IN=streams_source(node, backend)))
 
 
-def add_segmented_reduce(plan: Plan, node: ScatterReduce, step: Step) -> None:
-    """After the levels of partial totals that its longest possible segment needs."""
+def add_segmented_reduce(plan: Plan, node: ScatterReduce, step: Step, bins: int = 1) -> None:
+    """After the levels of partial totals that its longest possible segment needs. A thread takes so many `bins`."""
     backend, chunk, features = plan.backend, chunk_length(node, plan.backend), feature_axes(node)
     heads = node.count(axis for axis in features if axis in step.tiling.rows)  # rows of the tile for each bin or chunk
     step = step.given(CHUNK=chunk, bins=bin_count(node), HAS_HEADS=any(axis in features for axis in step.tiling.rows))
@@ -71,7 +71,8 @@ def add_segmented_reduce(plan: Plan, node: ScatterReduce, step: Step) -> None:
         levels.append(level)
     # Few segments get to the levels, but all would pay for the registers of a deeper loop there.
     step = step.given(levels=tuple(levels), LEVEL_DEPTH=backend.segments.depth, CHAINS=backend.toolchain.chained_loops)
-    plan.steps.append(replace(step, rows=step.rows and step.rows * heads, reach=reach))
+    tiling = step.tiling._replace(height=step.tiling.height * bins)
+    plan.steps.append(replace(step, tiling=tiling, rows=step.rows and step.rows * heads, reach=reach))
 
 
 def chunk_length(node: ScatterReduce, backend: Backend) -> int:
