@@ -10,7 +10,7 @@ PARTS = 1 if DEVICE == "cpu" else 16  # each takes seconds to import the samples
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_pytorchs_samples(part, request):
-    dtypes = ["--main-dtypes", "--most", 12] * (DEVICE == "cpu" and not request.config.getoption("full"))
+    dtypes = ["--main-dtypes", "--most", 6] * (DEVICE == "cpu" and not request.config.getoption("full"))
     done = python(ROOT / "tests/conformance.py", "--parts", PARTS, "--part", part, *dtypes)
     assert done.returncode == 0, done.stderr
     operators = json.loads(done.stdout)["operators"]

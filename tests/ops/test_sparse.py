@@ -1,5 +1,6 @@
 """Sparse tensors: coalesce, adding into a dense tensor, and products."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -104,3 +105,9 @@ def test_the_fast_path_hands_small_calls_back_by_their_number_of_entries():
 def test_a_device_with_no_sparse_keys_gets_the_other_operators():
     places = registration._places("MTIA", frozenset({"coalesce", "tril"}))
     assert list(places) == [("tril", "MTIA")]
+
+
+@pytest.mark.own_profile
+def test_explain_takes_sparse_calls_and_leaves_dense_sums_out():
+    text = restride.explain(lambda base, sparse: base + base + sparse.coalesce(), rand(9, 4), coo((9,), (4,)))
+    assert re.findall(r"^(\w+): ", text, re.M) == ["coalesce", "sparse_add"]

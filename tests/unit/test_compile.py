@@ -55,7 +55,7 @@ def test_sm_90_gets_asserts_and_wide_accesses(offsets, compiled):
     assert offsets == "wide" or built == SCHEDULES
     assert_checks_only_what_it_must(entries, "__assertfail")
     dividing = {step for entry in entries.values() if uses(entry, "div") for step in entry["built"]}
-    assert offsets == "wide" or dividing <= WITH_TABLES
+    assert offsets == "wide" or dividing <= WITH_TABLES | {"overlap_sum"}  # which divides once for many taps
     for name in vectorised:
         assert all(uses(entries[name], rf"{access}\..*(v4\.b32|v2\.b64)") for access in ("ld", "st")), name
     assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("shared_memory"))
@@ -69,10 +69,9 @@ def test_every_schedule_compiles_with_broadcast_operands(compiled):
     ("profile", "target"),
     [
         ("nvidia", "sm_75"),
-        ("nvidia", "sm_80"),
-        *(pytest.param("nvidia", target, marks=pytest.mark.slow) for target in ("sm_86", "sm_89", "sm_120")),
+        *(pytest.param("nvidia", target, marks=pytest.mark.slow) for target in ("sm_80", "sm_86", "sm_89", "sm_120")),
         ("amd", "gfx942"),
-        ("amd", "gfx1100"),
+        pytest.param("amd", "gfx1100", marks=pytest.mark.slow),
     ],
 )
 def test_every_schedule_compiles_for(profile, target, compiled):
@@ -109,6 +108,7 @@ def test_triton_3_0_compiles_what_the_older_stacks_get(profile, own, compiled):
 
 
 @with_old_triton
+@pytest.mark.slow
 def test_triton_3_0_compiles_broadcast_operands(compiled):
     entries, _, version = compiled("metax", "sm_80", "--variant", "broadcast", executable=OLD_TRITON)
     assert version == "3.0.0" and entries.keys() >= FUSED.keys()

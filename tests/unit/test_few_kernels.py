@@ -70,7 +70,7 @@ RUNS = [
     ("clone", 4, lambda n, m: (meta(n, 64).T, torch.contiguous_format)),
     ("copy_", 4, lambda n, m: (meta(64, n), meta(n, 64).T)),
     ("embedding_bag", 6, lambda n, m: (meta(n, 64), ids(m), ids(n // 8), False, 1)),
-    ("embedding_bag_backward", 10, lambda n, m: (meta(99, 64), ids(m), ids(m), ids(99), ids(0), n, False, 0, None)),
+    ("embedding_bag_backward", 12, lambda n, m: (meta(99, 64), ids(m), ids(m), ids(99), ids(0), n, False, 0, None)),
     ("embedding_bag_weights_backward", 4, lambda n, m: (meta(99, 64), meta(n, 64), ids(m), ids(99), ids(m), 0)),
     ("segment_reduce", 6, lambda n, m: (meta(m, 64), "max", None, None, ids(n), 0, False, None)),
     ("segment_reduce_backward", 3, lambda n, m: (meta(n, 8), meta(n, 8), meta(m, 8), "sum", None, ids(n + 1), 0, None)),

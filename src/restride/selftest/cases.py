@@ -132,7 +132,7 @@ def _segments(make: Maker, reduce: str) -> tuple[Any, ...]:
 
 
 def _reduced(data: Tensor, offsets: Tensor, reduce: str) -> Tensor:
-    return cast(Tensor, torch.segment_reduce(data, reduce, offsets=offsets))
+    return torch.segment_reduce(data, reduce, offsets=offsets)
 
 
 def _gradient(function: Callable[..., Tensor], place: int = 0) -> Callable[..., Tensor]:
@@ -141,7 +141,7 @@ def _gradient(function: Callable[..., Tensor], place: int = 0) -> Callable[..., 
     def gradient(*args: Any) -> Tensor:
         result = function(*args[:place], leaf := args[place].detach().requires_grad_(), *args[place + 1 :])
         weights = (torch.arange(result.numel()) % 3 - 1).view(result.shape).to(result)
-        return torch.autograd.grad(result, leaf, weights)[0]
+        return cast(Tensor, torch.autograd.grad(result, leaf, weights)[0])
 
     return gradient
 

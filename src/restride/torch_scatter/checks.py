@@ -30,7 +30,7 @@ def _checked(numbers: Tensor, bound: int, are_offsets: bool) -> Tensor:
 
 
 def _check(numbers: Tensor, bound: int, are_offsets: bool) -> Tensor:
-    """While a CUDA graph is captured, nothing can wait. Offsets are then clamped, and the kernels check the ids."""
+    """While a graph is captured, nothing can wait. Offsets are then clamped, and the kernels check the ids."""
     if not (numbers.is_meta or detect.is_capturing(numbers.device)) and (
         problem := (bounds.bad_offset if are_offsets else bounds.bad_id)(numbers, bound)
     ):
