@@ -115,6 +115,15 @@ def route(request):
 
 
 @pytest.fixture
+def scalars_in_graphs():
+    """Which `fullgraph` implies in later releases."""
+    from torch._dynamo import config
+
+    with config.patch(capture_scalar_outputs=torch.__version__ < "2.10"):
+        yield
+
+
+@pytest.fixture
 def much_memory():
     """One worker at a time may take many gigabytes."""
     with open(os.path.join(os.environ["RESTRIDE_CACHE_DIR"], "memory.lock"), "w") as lock:

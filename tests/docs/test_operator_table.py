@@ -127,7 +127,12 @@ def sparse(*shape, dtype=torch.float32):
 def bag_gradient(count, mode="sum", weighted=False):
     table, weights = rand(9, 4).requires_grad_(not weighted), rand(count).requires_grad_() if weighted else None
     pooled = F.embedding_bag(
-        ids(9, count), table, ids(1, 2), mode=mode, per_sample_weights=weights, include_last_offset=not count
+        ids(9, count),
+        table,
+        torch.tensor([0, count], device=DEVICE),
+        mode=mode,
+        per_sample_weights=weights,
+        include_last_offset=True,
     )
     return torch.autograd.grad(pooled.sum(), weights if weighted else table)
 

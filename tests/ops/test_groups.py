@@ -132,16 +132,16 @@ def test_second_derivatives_and_forward_mode(name):
 
 
 @pytest.mark.own_profile
-@pytest.mark.parametrize("name", ["softmax", "std", "max"])
-def test_in_a_compiled_graph(name):
+@pytest.mark.parametrize(("name", "size"), [("softmax", 4), ("std", 4), ("max", 4), ("log_softmax", None)])
+def test_in_a_compiled_graph(name, size, scalars_in_graphs):
     x, index = rand(9, 4).requires_grad_(), ids(3, 9)
     function = partial(ours, name)
     with served():
         got = torch.compile(
             function, fullgraph=True, dynamic=True, backend="aot_eager" if DEVICE == "cpu" else "inductor"
-        )(x, index, 0, 4)
+        )(x, index, 0, size)
         [slope] = torch.autograd.grad(got.square().sum(), x)
-    want = function(x, index, 0, 4)
+    want = function(x, index, 0, size)
     torch.testing.assert_close([got, slope], [want, *torch.autograd.grad(want.square().sum(), x)])
 
 

@@ -142,11 +142,11 @@ def test_under_torchscript(name):
 
 
 @pytest.mark.parametrize("sized", [False, True])
-def test_in_one_compiled_graph_with_no_break(sized, monkeypatch):
-    if torch.__version__ < "2.10":  # later, `fullgraph` implies it
-        monkeypatch.setattr("torch._dynamo.config.capture_scalar_outputs", True)
+def test_in_one_compiled_graph_with_no_break(sized, scalars_in_graphs):
     names = (
-        NAMES if DEVICE != "cpu" else ["scatter_mean", "scatter_max", "segment_min_csr", "gather_csr", "scatter_std"]
+        NAMES
+        if DEVICE != "cpu"
+        else ["scatter_mean", "scatter_max", "segment_min_csr", "gather_csr", "scatter_softmax"]
     )
     samples = {name: sample(name) for name in names}
 

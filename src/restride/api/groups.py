@@ -64,6 +64,8 @@ def scatter_min(x: Tensor, index: Tensor | Segments, dim: int = 0, size: int | N
 def _call(name: str, x: Tensor, index: Tensor | Segments, dim: int, size: int | None, *options: int) -> Any:
     if size is None and isinstance(index, Segments):
         size = index.size
+    elif size is None and torch.compiler.is_compiling():  # a size that no result has must be a step of its own
+        size = torch.ops.restride.size_for(as_tensor("index", index))
     given = as_integer("dim", dim), None if size is None else as_integer("size", size)
     arguments: tuple[Any, ...] = as_tensor("x", x), *ids_and_sorted("index", index), *given, *options
     return getattr(torch.ops.restride, name)(*arguments) if is_recording() else _over_groups(name, *arguments)
@@ -137,6 +139,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scatter_min": partial(_extreme, "argmin"),
 }
 
+define_composite("size_for(Tensor index) -> SymInt", size_for)
 for _name in FUNCTIONS:
     _ending = {"std": ", int correction) -> Tensor", "max": ") -> (Tensor, Tensor)", "min": ") -> (Tensor, Tensor)"}
     _schema = (

@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"{device_name(device)}; back end {backend.name}; torch {torch.__version__}; Triton {triton_version()}\n")
     failed = []
     for name in names:
-        print(f"{name:<26}", end="", flush=True)  # first, so that a crash leaves the operator's name behind
+        print(f"{name:<32}", end="", flush=True)  # first, so that a crash leaves the operator's name behind
         verdict = every[name]()
         print(_described(verdict), flush=True)
         failed += [name] * bool(verdict.failures)

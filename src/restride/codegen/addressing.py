@@ -33,6 +33,7 @@ class Coordinates:
         self.height, self.width = structure.tiling.height, structure.tiling.width
         self.axis: Any = structure.axis
         self.rank, self.has_columns = structure.rank, bool(structure.tiling.columns)
+        self.has_wide_offsets = structure.wide_offsets
         self.number: Value = Code("tile")
         self.count: Value = Code("tile_count")
         self.row_count: Value = Code("row_count")

@@ -126,7 +126,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         function, (kept, *saved) = ctx.function, ctx.saved_tensors
-        groups = Groups(kept[: saved[0].shape[0]], ctx.size, kept)
+        groups = Groups(kept.as_strided(saved[0].shape[:1], (1,)), ctx.size, kept)  # as in `Segments`, not a slice
         if torch.is_grad_enabled() or private.may_be_transforming():
             groups = groups._replace(kept=None)
             saved = function.forward(groups, saved[0])[1] if function.saves_input else saved

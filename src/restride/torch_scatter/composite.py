@@ -44,4 +44,6 @@ def _over_groups(
 ) -> Tensor:
     if not src.is_floating_point():
         raise ValueError("`src` must hold floats")
+    if dim_size is None and out is None and torch.compiler.is_compiling():  # a softmax's result does not show it
+        dim_size = torch.ops.restride.size_for(index)
     return written(out, torch.ops.restride.over_groups(src, index, dim, out, dim_size, name, eps))

@@ -168,9 +168,10 @@ def segmented_reduce(
                         total, reducer.load_partial(levels[level - 1], position, row, column, mask), live
                     )
                 else:
-                    entry = (position if order is None else tl.load(order + position, mask=live, other=0)).to(
-                        tile.counter_type
-                    )
+                    entry = position if order is None else tl.load(order + position, mask=live, other=0)
+                    if order is None and tile.has_wide_offsets:  # or Triton 3.6 fails to lay narrow rows out
+                        entry = tl.where(live, entry, 0)
+                    entry = entry.to(tile.counter_type)
                     neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
                     values = terms.gather(row, column, live, mask, entry, position, key, neighbour, STREAMS_IN)
                     total = reducer.combine(total, values, None if terms.masks_itself else live)
