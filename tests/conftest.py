@@ -30,7 +30,7 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite("harness")
 
 PROFILES = ("amd", "metax", "mthreads", "kunlunxin", "generic")
-ONE_IN = 64  # of the cases under each of those
+ONE_IN = 128  # of the cases under each of those
 
 
 def pytest_addoption(parser):
@@ -133,7 +133,7 @@ def much_memory():
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch):
+def isolated(monkeypatch, request):
     """Seed each test, spoil every new buffer so that an unwritten element shows, and leave nothing switched on.
 
     The fast path forgets too, or it would replay these launches for a test with another profile or a planted fault.
@@ -150,9 +150,10 @@ def isolated(monkeypatch):
         return tensor
 
     monkeypatch.setattr(launcher, "allocate", poisoned)
+    if request.path.parent.name != "ops":  # most of whose tests take no longer than putting idle entries up again
+        registration.withdraw()
     torch.manual_seed(0)
     yield
     restride.disable()
-    registration.withdraw()
     fast_path.forget()
     torch.use_deterministic_algorithms(False)

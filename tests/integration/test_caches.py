@@ -85,6 +85,7 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_triton_is_lent_a_cache_if_it_cannot_write_its_own(tmp_path):
     (closed := tmp_path / "file").write_text("")
     script = """

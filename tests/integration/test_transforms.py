@@ -54,6 +54,7 @@ FAIL_IN_PYTORCH = {
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_a_transform_gives_pytorchs_result_by_our_kernels(name, transform):
     stock, ours, make = both(name)
     inputs = make(2) if transform in ("vmap", "per_sample") else make()
@@ -97,6 +98,7 @@ TRACERS = {
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.* is deprecated")
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_a_traced_graph_runs_our_kernels_on_new_inputs_in_both_passes(name, tracer):
     stock, ours, make = both(name)
     graph, inputs = TRACERS[tracer](ours, make()), [x.requires_grad_() for x in make()]

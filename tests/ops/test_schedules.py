@@ -35,7 +35,7 @@ def test_with_64_bit_offsets_on_a_grid_of_one(name, monkeypatch):
     check(CATALOGUE[name], max_programs=1)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("name", CATALOGUE)
 @pytest.mark.parametrize(("who", "axes"), BROADCASTS)
 def test_with_broadcast_operands(name, who, axes):

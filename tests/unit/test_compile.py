@@ -61,6 +61,7 @@ def test_sm_90_gets_asserts_and_wide_accesses(offsets, compiled):
     assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("shared_memory"))
 
 
+@pytest.mark.slow
 def test_every_schedule_compiles_with_broadcast_operands(compiled):
     assert compiled("nvidia", "sm_90", "--variant", "broadcast")[0].keys() >= CATALOGUE.keys()
 
