@@ -103,10 +103,9 @@ def ids_and_sorted(name: str, index: Tensor | Segments) -> tuple[Tensor, Tensor 
 
 @private.hidden_from_dynamo
 def _segments(target: Tensor, size: int) -> Tensor:
-    _require_plain(target)
+    require_plain_or_traced(target)
     _require_ids("target", target)
-    if not (private.holds(size >= 0) and private.holds(size < INT32_LIMIT)):
-        raise ValueError(f"argument 'size' must be from 0 to 2**31 - 1, not {size}")
+    require_size_in_range(size)
     return steps.sort(target, size)
 
 
@@ -121,7 +120,7 @@ def _gather_reduce(
     source_sorted: Tensor | None = None,
     target_sorted: Tensor | None = None,
 ) -> Tensor:
-    _require_plain(x, source, target, weight)
+    require_plain_or_traced(x, source, target, weight)
     if reduce not in REDUCTIONS:
         raise ValueError(f"argument 'reduce' must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduce!r}")
     if x.dtype not in FLOATS:
@@ -141,8 +140,8 @@ def _gather_reduce(
         _require_edges("source", source, edges)
         if not private.holds(shape[0] < INT32_LIMIT):
             raise ValueError(f"argument 'x' must have fewer than 2**31 rows, not {shape[0]}")
-    _require_size("source", source_sorted, edges, shape[0], "the number of rows of 'x'")
-    _require_size("target", target_sorted, edges, size, "'size'")
+    require_sorted_size("source", source_sorted, edges, shape[0], "the number of rows of 'x'")
+    require_sorted_size("target", target_sorted, edges, size, "'size'")
 
     factors = [Factor("edge" if source is None else "source", x)]
     if weight is not None:
@@ -166,7 +165,7 @@ def _fitting_weight(weight: Tensor, x: Tensor, edges: int) -> Tensor:
     raise TypeError(f"argument 'weight' must be {allowed}, not {weight.dtype}")
 
 
-def _require_plain(*arguments: Tensor | None) -> None:
+def require_plain_or_traced(*arguments: Tensor | None) -> None:
     if not private.has_modes():
         require_plain(arguments)
 
@@ -183,7 +182,12 @@ def _require_edges(name: str, tensor: Tensor, edges: int, context: str = "") -> 
         raise ValueError(f"{context}argument {name!r} must be as long as 'target', {edges}, not {tensor.shape[0]}")
 
 
-def _require_size(name: str, kept: Tensor | None, edges: int, size: int, what: str) -> None:
+def require_size_in_range(size: int) -> None:
+    if not (private.holds(size >= 0) and private.holds(size < INT32_LIMIT)):
+        raise ValueError(f"argument 'size' must be from 0 to 2**31 - 1, not {size}")
+
+
+def require_sorted_size(name: str, kept: Tensor | None, edges: int, size: int, what: str) -> None:
     if kept is not None and not private.holds(kept.shape[0] == sort_length(edges, size)):
         own = kept.shape[0] - sort_length(edges, 0)
         raise ValueError(f"argument {name!r} is Segments of size {own}, and {what} is {size}")

@@ -7,14 +7,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from restride.api.gather_reduce import Segments, as_integer, as_tensor, ids_and_sorted
+from restride.api.gather_reduce import (
+    Segments,
+    as_integer,
+    as_tensor,
+    ids_and_sorted,
+    require_plain_or_traced,
+    require_size_in_range,
+    require_sorted_size,
+)
 from restride.fused import groups
 from restride.fused.grouping import Grouping
 from restride.fused.groups import Groups
-from restride.integrations.force import require_plain
 from restride.integrations.graph_operators import define_composite, is_recording
-from restride.ir.arithmetic import INT32_LIMIT
-from restride.ops.contract import sort_length
 from restride.ops.entries import FLOATS
 from restride.ops.scalars import INTEGERS
 from restride.runtime import private
@@ -75,19 +80,14 @@ def _call(name: str, x: Tensor, index: Tensor | Segments, dim: int, size: int | 
 def _over_groups(
     name: str, x: Tensor, index: Tensor, kept: Tensor | None, dim: int, size: int | None, *options: int
 ) -> Any:
-    if not private.has_modes():
-        require_plain([x, index])
+    require_plain_or_traced(x, index)
     is_extreme = name in ("scatter_max", "scatter_min")
     if x.dtype not in FLOATS and not (is_extreme and x.dtype in INTEGERS):
         raise TypeError(f"argument 'x' must be real floats{' or integers' * is_extreme}, not {x.dtype}")
     dim, index = _fitted(x, index, dim)
     size = size_for(index) if size is None else size
-    if not (private.holds(size >= 0) and private.holds(size < INT32_LIMIT)):
-        raise ValueError(f"argument 'size' must be from 0 to 2**31 - 1, not {size}")
-    if kept is not None and not private.holds(kept.shape[0] == sort_length(x.shape[dim], size)):
-        raise ValueError(
-            f"argument 'index' is Segments of size {kept.shape[0] - sort_length(x.shape[dim], 0)}, and 'size' is {size}"
-        )
+    require_size_in_range(size)
+    require_sorted_size("index", kept, x.shape[dim], size, "'size'")
     grouping = Grouping.of(x, index, dim, size)
     rows = grouping.rows(x)
     return FUNCTIONS[name](grouping, Groups.of(rows, grouping.ids, grouping.total, kept), rows, *options)

@@ -36,7 +36,7 @@ def sort(out: None, index: Operand, sizes: Sequence[int]) -> Lowering:
         return Lowering(kept, [_zeros(kept)])
     ids, section = kept.view().strided((1,)), section_length(count)
     gaps = Fill((3, SECTION_UNIT), ids.advanced(section - SECTION_UNIT).strided((section, 1)))
-    sorting = Sort((count,), 0, (Index(index.view().strided(index.strides), (size,)),), ids, kept_segments(kept, count))
+    sorting = Sort((count,), 0, (Index(index.array(), (size,)),), ids, kept_segments(kept, count))
     return Lowering(kept, [sorting] if count == section else [gaps, sorting])
 
 
@@ -72,7 +72,7 @@ def contract(
     if neighbours is not None:
         bound = factors[kinds.index("neighbour")].shape[0]
         require_something_to_index(bound, neighbours, 1)
-        far = Index(neighbours.view().strided(neighbours.strides), (bound,), trusted=neighbours_are_kept)
+        far = Index(neighbours.array(), (bound,), trusted=neighbours_are_kept)
     keys = Index(
         spread(kept).strided((1, *(0,) * len(space[1:]))), (kept.numel() - sort_length(count, 0),), trusted=True
     )

@@ -83,10 +83,6 @@ class Operand(NamedTuple):
         """Of reals, with the tensor's own axes alone."""
         return self.view().strided(self.strides)
 
-    def moved_first(self, axis: int) -> "Operand":
-        shape, strides = ((own[axis], *own[:axis], *own[axis + 1 :]) for own in (self.shape, self.strides))
-        return self._replace(shape=shape, strides=strides)
-
     def index_view(self, strides: Sequence[int]) -> View:
         """The tensor as an index, which is the same for both halves of a complex number."""
         return self.view().strided((*strides, 0))

@@ -93,9 +93,10 @@ def _reduced(
             return values, found
         wins = (found >= 0) & ((values > held if reduce == "max" else values < held) | (values != values))
         return values.where(wins, held), found.where(wins, -1)
-    column, shape = ids.long().view(-1, *[1] * (rows.dim() - 1)), (size, *rows.shape[1:])
+    shape = (size, *rows.shape[1:])
     is_ours = _has_kernels(rows) and rows.dtype in FLOATS
     if reduce == "mul":
+        column = ids.long().view(-1, *[1] * (rows.dim() - 1))
         start, scatter = (
             rows.new_ones(shape) if held is None else held,
             direct.scatter_reduce if is_ours else torch.scatter_reduce,
