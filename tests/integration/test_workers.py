@@ -99,6 +99,7 @@ def halfway():
 
 def interrupted():
     os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job that a shell starts with & ignores it
     begin()
     with pytest.raises(KeyboardInterrupt):
         os.killpg(0, signal.SIGINT)
