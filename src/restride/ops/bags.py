@@ -136,8 +136,8 @@ def bag_backward(
     wide, term = accumulator(grad.array().dtype), entries.read(grad, "neighbour")
     if weights:
         term = apply("mul", wide, term, entries.read(weights, "entry"))
-    if mode == AVERAGED:
-        term = apply("div", wide, term, entries.read(sizes, "neighbour"))
+    if mode == AVERAGED:  # one division for a row, and not for each element
+        term = apply("mul", wide, term, apply("div", wide, 1, entries.read(sizes, "neighbour")))
     return Lowering(result, [entries.reduced(entries.output(result, term, "mean" if by_frequency else "sum"))])
 
 
