@@ -210,7 +210,7 @@ def test_a_sweep_follows_its_seed_and_spans_what_it_says(capsys):
     for field, every in [("operator", sweep.OPERATORS), ("dtype", sweep.DTYPES), ("layout", sweep.LAYOUTS)]:
         assert {getattr(one, field) for one in draws} == set(every)
     widths, sizes = [one.width for one in draws], [d.rows * d.width * sweep.DTYPES[d.dtype].itemsize for d in draws]
-    assert min(widths) == 1 and 7000 < max(widths) <= 8192 and 100 < sum(width % 2 for width in widths) < 200
+    assert min(widths) == 1 and 7000 < max(widths) <= 8192 and 150 < sum(width % 2 for width in widths) < 300
     assert min(sizes) < 2**17 and 2**30 < max(sizes) <= 2**31
 
 
