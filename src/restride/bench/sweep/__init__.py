@@ -18,6 +18,7 @@ OF_FLOATS = {"embedding_backward", *grouped.OPERATORS}
 
 LEAST_BYTES, MOST_BYTES, MOST_WIDTH = 1 << 16, 1 << 31, 8192
 ID_BYTES = 8
+LEAST_POOLED_BYTES = 32  # that a row counts as, or eager would take seconds over so many
 DTYPE_WEIGHTS = (1, 1, 2, 3, 0.5, 0.5)  # roughly as models use them
 LAYOUT_WEIGHTS = (3, 1, 1, 1)  # half are contiguous
 SKEWS = ("uniform", "zipf", "sorted")
@@ -38,6 +39,7 @@ def _draw(generator: random.Random, operators: Sequence[str]) -> Draw:
     per_element = operator in indexing.PER_ELEMENT
     held = width + 8 * (layout == "sliced" or operator == "pad")
     row_bytes = max(held * max(DTYPES[dtype].itemsize, ID_BYTES * per_element), ID_BYTES * (operator in INDEXED))
+    row_bytes = max(row_bytes, LEAST_POOLED_BYTES * (operator in grouped.INDEXED))
     return Draw(
         operator,
         dtype,

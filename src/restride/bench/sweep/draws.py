@@ -33,7 +33,7 @@ class Draw(NamedTuple):
     layout: str  # of the data that is read
     skew: str
     places_per_id: float
-    parts: int  # inputs of a concat, copies of a repeat, the amount of a shift, or the length of a window
+    parts: int  # a small count: of a concat's inputs, a repeat's copies, a shift's places, a window's elements
     in_place: bool
     deterministic: bool
 

@@ -1,6 +1,7 @@
 """Drawn cases of bags, segments, sparse tensors, counting, inlays and sliding windows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -33,7 +34,8 @@ def _bag(mode: str, draw: Draw) -> Case:
     def pooled(table: Tensor, index: Tensor, starts: Tensor) -> Tensor:
         return F.embedding_bag(index, table, starts, mode=mode)
 
-    table, index = _lookups(draw)
+    lacks_gradient = (mode, draw.dtype) == ("max", "bf16")  # in PyTorch
+    table, index = _lookups(draw._replace(dtype="fp16") if lacks_gradient else draw)
     return Case(pooled, (table, index, _offsets(draw, len(index))[:-1]), sums=mode != "max")
 
 
@@ -88,14 +90,21 @@ def _inlay(build: Callable[..., Case], view: str, draw: Draw) -> Case:
 
 
 def _unfolded(draw: Draw) -> Case:
-    """A batch of square images with eight channels, under 3 x 3 windows."""
+    """A batch of square images, under 3 x 3 windows."""
     side = max(round(draw.width**0.5) * 2, 3)
-    batch = max(draw.rows * draw.width // (8 * 9 * side * side), 1)
-    return inlays.unfolded(DTYPES[draw.dtype], batch, 8, side, side, kernel_size=3, padding=draw.dim)
+    channels = max(draw.rows * draw.width // (draw.parts * 9 * side * side), 1)
+    return inlays.unfolded(DTYPES[draw.dtype], draw.parts, channels, side, side, kernel_size=3, padding=draw.dim)
 
 
 def _trained(build: Callable[[Draw], Case], draw: Draw) -> Case:
-    return trained(build(draw))
+    """On one thread: the time that autograd's own takes to wake varies by more than a small call takes."""
+    case = trained(build(draw))
+
+    def call(*args: Tensor) -> Tensor:
+        with torch.autograd.set_multithreading_enabled(False):
+            return case.call(*args)
+
+    return replace(case, call=call)
 
 
 POOLED: dict[str, Callable[[Draw], Case]] = {
