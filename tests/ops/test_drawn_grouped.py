@@ -74,7 +74,9 @@ def sparse(draw):
     matrix = torch.sparse_coo_tensor(index, draw.tensor([count], x.dtype), (7, len(x)), check_invariants=True)
     with restride.use(min_bytes=0), served():
         product, coalesced = matrix @ x, matrix.coalesce()
+        in_order = coalesced @ x
     assert_sum(product, exact(matrix) @ exact(x), terms=count)
+    assert_sum(in_order, exact(coalesced) @ exact(x), terms=count)
     assert_sum(coalesced.values(), exact(matrix).coalesce().values(), terms=count)
 
 

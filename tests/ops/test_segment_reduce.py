@@ -82,6 +82,12 @@ def test_a_long_segment_with_ties_and_nan(reduce):
         check(data, numbers(1, 3, 88), reduce)
 
 
+@pytest.mark.parametrize("offsets", [(0, 16, 32, 96), (3, 3, 20, 21, 90), (17, 79), (4, 8, 8, 12, 76, 76)])
+def test_chunks_that_begin_and_end_with_segments_or_within_them(offsets):
+    with profile(chunk_length=4):
+        check(rand(96, 4), numbers(*offsets), "mean", initial=1.5)
+
+
 def test_a_16_bit_sum_is_ours_at_any_size_and_does_not_stall():
     with restride.use(), served():
         total = torch.segment_reduce(

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import CALLS, DEVICE, assert_sum, exact, ids, outcome, rand, served
+from harness import CALLS, DEVICE, assert_sum, exact, ids, outcome, profile, rand, served
 
 import restride
 from restride.integrations import registration, serving
@@ -70,6 +70,24 @@ def test_products_in_both_passes(layout):
         assert sum(line.startswith("sparse_mm") for line in lines) == 2
         assert_sum(result.detach(), dense @ exact(x.detach()))
         assert_sum(slope, dense.T @ exact(grad))
+
+
+def test_a_coalesced_matrix_is_not_sorted_again():
+    index = torch.stack([ids(3, 150) * 4, ids(60, 150)])
+    matrix, x = torch.sparse_coo_tensor(index, rand(150), (11, 60)).coalesce(), rand(60, 8)
+    for _ in range(CALLS):
+        with profile(chunk_length=4), restride.use(min_bytes=0), served() as lines:
+            result = torch.sparse.mm(matrix, x)
+        assert any("make_keys+segment_offsets" in line for line in lines)
+        assert_sum(result, exact(matrix) @ exact(x))
+
+
+@pytest.mark.own_profile
+@pytest.mark.skipif(DEVICE != "cpu", reason="a failed assert ends a GPU's context")
+def test_a_matrix_that_only_claims_to_be_coalesced_fails():
+    matrix = torch.sparse_coo_tensor([[0, 2, 1], [0, 0, 0]], rand(3), is_coalesced=True, check_invariants=False)
+    with restride.use(min_bytes=0), pytest.raises(Exception, match="coalesced tensor are out of order"):
+        torch.sparse.mm(matrix, rand(1, 8))
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.Adagrad, torch.optim.SparseAdam, torch.optim.SGD])

@@ -428,6 +428,11 @@ def distinct(bound):
     return function
 
 
+def coalesced_product(x, places):
+    index, values = torch.stack([places // 8, places % 8]), x.new_ones(40)
+    return torch.sparse_coo_tensor(index, values, (6, 8), is_coalesced=True, check_invariants=False) @ x
+
+
 GROUPED = {
     "bag_sums": Call("check_offsets+segment_keys", bags("sum", padding_idx=2), bagged(128, BF16, weighted=True)),
     "bag_means": Call("", bags("mean", padding_idx=2), bagged(5)),
@@ -446,6 +451,13 @@ GROUPED = {
         ),
         lambda r, i: (r(40, 4, dtype=torch.float16), starts(i, 4, 40)),
     ),
+    "segment_means": Call(
+        "",
+        lambda x, offsets: aten.segment_reduce(x, "mean", offsets=offsets, initial=1),
+        lambda r, i: (r(40, 4), starts(i, 3, 40)),
+        SHORT_CHUNKS,
+    ),
+    "coalesced_product": Call("", coalesced_product, lambda r, i: (r(8, 16), starts(i, 40, 40)), SHORT_CHUNKS),
     "group_softmax": grouped("log_softmax", BF16),
     "group_logsumexp": grouped("logsumexp"),
     "group_std": grouped("std"),

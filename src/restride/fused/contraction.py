@@ -19,7 +19,7 @@ from torch import Tensor
 from restride.fused import steps
 from restride.integrations.derivatives import is_tracked, is_transformed
 from restride.ir.reduction import EXTREMES
-from restride.ops.contract import section_length
+from restride.ops.contract import segment_lengths
 from restride.runtime import private
 
 Side = Literal["source", "target", "edge"]
@@ -197,8 +197,8 @@ def _as_sum(ctx: Any) -> tuple[Graph, list[Factor], list[Factor], Tensor | None]
     graph, factors, tests = options.parts(*tensors)
     if options.reduce == "sum":
         return graph, factors, tests, None
-    offsets = graph.target[3 * section_length(graph.edges) :]
-    counts, accumulator = offsets[1:] - offsets[:-1], torch.promote_types(options.result.dtype, torch.float32)
+    counts = segment_lengths(graph.target, graph.edges)
+    accumulator = torch.promote_types(options.result.dtype, torch.float32)
     if options.reduce == "mean":
         return graph, factors, tests, counts.clamp(min=1).to(accumulator)
     tests = [Factor(side, tensor.detach()) for side, tensor in (*factors, Factor("target", result))]

@@ -13,7 +13,7 @@ from torch import Tensor
 from restride.fused import reference, steps
 from restride.integrations.derivatives import is_tracked
 from restride.ir.arithmetic import INT32_LIMIT
-from restride.ops.contract import section_length
+from restride.ops.contract import segment_lengths
 from restride.runtime import private
 
 Saved = Sequence[Tensor]
@@ -50,7 +50,7 @@ class Groups(NamedTuple):
         if self.kept is None:
             counts = self.ids.new_zeros(self.size).index_add(0, self.ids, torch.ones_like(self.ids))
         else:
-            counts = self.kept[3 * section_length(self.ids.shape[0]) :].diff()
+            counts = segment_lengths(self.kept, self.ids.shape[0])
         return counts.view(self.size, *[1] * (rank - 1))
 
 

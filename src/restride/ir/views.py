@@ -68,6 +68,7 @@ class Index(NamedTuple):
     wraps: bool = False  # a negative id counts from the end
     trusted: bool = False  # an earlier call has checked the ids, and nothing else can write to them
     ignored: int | None = None  # an id whose entries a scatter leaves out, even if it is out of range
+    ascends: bool = False  # by the caller's word, so they need no sort
 
 
 class Segments(NamedTuple):
@@ -76,12 +77,12 @@ class Segments(NamedTuple):
     The keys [2, 0, 2, 0] below 3 give `keys` [0, 0, 2, 2], `order` [1, 3, 0, 2] and `offsets` [0, 2, 2, 4].
     """
 
-    keys: View
+    keys: View  # in the slot ZEROS if they are not stored
     order: View | None  # the entry at each sorted position; None if that is the position itself
     offsets: View  # dense: where each key's segment starts, and the last ends; else where the one starting here ends
 
     def arrays(self) -> dict[str, View]:
-        return {name: view for name, view in self._asdict().items() if view}
+        return {name: view for name, view in self._asdict().items() if view and view.slot != ZEROS}
 
 
 class Window(NamedTuple):

@@ -28,6 +28,11 @@ def sort_length(count: int, size: int) -> int:
     return 3 * section_length(count) + size + 1
 
 
+def segment_lengths(kept: torch.Tensor, count: int) -> torch.Tensor:
+    offsets = kept[3 * section_length(count) :]
+    return offsets[1:] - offsets[:-1]
+
+
 def sort(out: None, index: Operand, sizes: Sequence[int]) -> Lowering:
     (count,), (size,) = index.shape, sizes
     require_something_to_index(size, index, 1)

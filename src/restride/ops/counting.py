@@ -18,7 +18,7 @@ from restride.ops.update import lower_update
 
 MAX_RANGE = 2**31 - 2  # of a unique's ids; wider keys take our sort longer than PyTorch's
 MAX_UNSHIFTED = 2**20  # a table that starts at 0 is quicker than a pass that subtracts a lowest id below this
-ID_BYTES, MASK_BYTES = 16, 4  # what an id counts as, and an element of a mask
+ID_BYTES, MASK_BYTES = 16, 2  # what an id counts as, and an element of a mask
 MASK_TYPES = INTEGERS | {torch.bool, torch.float16, torch.bfloat16, torch.float32}
 
 

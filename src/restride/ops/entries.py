@@ -85,16 +85,22 @@ def partitioned(
     starts: Operand,
     count: int,
     covers: bool,
-    keys: Operand | None = None,
+    keys: Operand | bool = True,
     lengths: Operand | None = None,
 ) -> Entries:
-    """Entries in so many consecutive segments; see `Partition`. `keys` and `lengths` are results that want those."""
+    """Entries in so many consecutive segments; see `Partition`.
+
+    `keys` and `lengths` may be results that want those. A reduction alone needs no `keys`, which take a pass to write.
+    """
     require_index(starts)
     require(
         starts.rank == 1 and starts.shape[0] >= count + (not covers), "the offsets are too few, or have several axes"
     )
     require_some(count, *shape)
-    numbers = keys.array().strided(()) if keys else lowering.scratch(INT32, shape[0])
+    if isinstance(keys, Operand):
+        numbers = keys.array().strided(())
+    else:
+        numbers = lowering.scratch(INT32, shape[0]) if keys else View(ZEROS, INT32, ())
     segments = Segments(numbers, None, lowering.scratch(INT32, count + 1))
     lowering.nodes.append(
         Partition(shape[:1], starts.array(), count, covers, segments, lengths and lengths.array().strided(()))

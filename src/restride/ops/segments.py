@@ -42,7 +42,8 @@ def segment_reduce(
     offsets = _checked(data, reduce, lengths or indices, offsets, axis)
     reduction, count = REDUCTIONS[reduce], offsets.shape[0] - 1
     lowering = Lowering(result_of(None, (count, *data.shape[1:]), data.dtype))
-    entries, target = partitioned(lowering, data.shape, offsets, count, covers=False), lowering.result.array()
+    entries = partitioned(lowering, data.shape, offsets, count, covers=False, keys=False)
+    target = lowering.result.array()
     output = entries.output(target, term := entries.read(data, "entry"), reduction)
     if bits := scalars.element(OF_NOTHING[reduction] if initial is None else initial, data.dtype, as_bits=True)[0]:
         cell = lowering.scratch(target.dtype, 1, (1,))

@@ -18,7 +18,7 @@ from restride.ops.operand import Layout, Lowering, Operand, require, result_of, 
 from restride.ops.scalars import INTEGERS
 from restride.ops.space import Space
 from restride.ops.update import ENTRY_BYTES, lower_update, weight
-from restride.symbolic.tracer import largest, smallest
+from restride.symbolic.tracer import smallest
 
 # What a byte counts as. PyTorch takes a hot id's rows in turn, which costs a coalesce up to 200 times its bytes' time.
 COALESCE_WEIGHT = 2
@@ -89,14 +89,14 @@ def add_bytes(base: Layout, sparse: Layout, alpha: complex = 1) -> float:
 def product(
     out: None, values: Operand, rows: Operand, columns: Operand, dense: Operand, height: int, layout: str
 ) -> Lowering:
-    """Where the `layout` compresses `rows` or `columns`, they are offsets."""
+    """Where the `layout` compresses `rows` or `columns`, they are offsets. It is "coalesced" if the rows ascend."""
     require_floats(values, dense)
     lowering, (depth, width) = Lowering(result_of(None, (height, dense.shape[1]), dense.dtype)), dense.shape
     require_some(*(shape := (values.shape[0], width)))
     if layout == "csr":
-        entries = partitioned(lowering, shape, rows, height, covers=False)
+        entries = partitioned(lowering, shape, rows, height, covers=False, keys=False)
     else:
-        entries = Entries(shape, ids_below(rows, height))
+        entries = Entries(shape, ids_below(rows, height)._replace(ascends=layout == "coalesced"))
     if layout == "csc":
         entries.neighbours = partitioned(lowering, shape, columns, depth, covers=False).keys
     else:
@@ -122,13 +122,15 @@ def product_arguments(
     kind = (sparse.shape[0], dense.shape[1]), dense.dtype, dense.device, dense.layout
     fits = added is None or (added.shape, added.dtype, added.device, added.layout) == kind
     require(fits and sparse.shape[1] == dense.shape[0], "the matrices do not match")
-    return *PARTS[sparse.layout](sparse), dense, sparse.shape[0], str(sparse.layout)[-3:]
+    layout = "coalesced" if sparse.is_sparse and sparse.is_coalesced() else str(sparse.layout)[-3:]
+    return *PARTS[sparse.layout](sparse), dense, sparse.shape[0], layout
 
 
 def product_bytes(added: Layout | None, sparse: Layout, dense: Layout, *_: Any) -> int:
+    """The vendor's product is the quicker on narrow rows."""
     dense = stored_values(dense)
     row_bytes = dense.shape[1] * dense.dtype.itemsize if len(dense.shape) == 2 else 0
-    return stored_values(sparse).numel() * largest(row_bytes, ENTRY_BYTES) // PRODUCT_DISCOUNT
+    return stored_values(sparse).numel() * row_bytes // PRODUCT_DISCOUNT if row_bytes >= ENTRY_BYTES else 0
 
 
 PARTS: dict[torch.layout, Callable[[Tensor], tuple[Tensor, ...]]] = {

@@ -32,6 +32,7 @@ from restride.schedules.scatter.entries import (
     sorted_entries,
     streams_source,
 )
+from restride.schedules.segment.partition import plan_chunk_keys
 from restride.schedules.tiles import covering_width, fastest_axis, threads
 from restride.symbolic.tracer import largest
 
@@ -61,14 +62,18 @@ def add_segmented_reduce(plan: Plan, node: ScatterReduce, step: Step, bins: int 
     partial = partial.given(DEPTH=min(backend.tiles.chunk_depth, chunk), DENSE=None)
     strides = dense_strides(node.shape, (node.axis, *features))
     levels: list[tuple[View, ...]] = []
-    length, longest, covered, reach = node.count(entry_axes(node)), max_collisions(node), 1, 0
+    length, longest, covered, reach = node.count(entry_axes(node)), max_collisions(node), chunk, 0
+    if "keys" not in step.arguments and longest > 2 * chunk:
+        ends = plan_chunk_keys(plan, step.arguments["offsets"], bin_count(node), length // chunk, chunk)
+        partial, covered = partial.given(keys=ends), 2
     while node.is_arithmetic and longest > 2 * chunk:
-        length, longest, covered = length // chunk, ceil_div(longest, chunk), covered * chunk
+        length, longest = length // chunk, ceil_div(longest, chunk)
         reach = largest(reach, size := length * node.count(features))
         level = tuple(plan.scratch(accumulator(output.target.dtype), size, strides) for output in node.outputs)
         given = partial.given(level=level, covered=covered, **({"below": levels[-1]} if levels else {}))
         plan.steps.append(replace(given, rows=length * heads, reach=reach))
         levels.append(level)
+        covered *= chunk
     # Few segments get to the levels, but all would pay for the registers of a deeper loop there.
     step = step.given(levels=tuple(levels), LEVEL_DEPTH=backend.segments.depth, CHAINS=backend.toolchain.chained_loops)
     tiling = step.tiling._replace(height=step.tiling.height * bins)
@@ -195,7 +200,7 @@ def partial_reduce(
     DEPTH: tl.constexpr,
     STREAMS_IN: tl.constexpr,
 ) -> None:
-    """One level, from the one `below` or from the entries. A row is a chunk, which stands for `covered` entries."""
+    """One level, from the one `below` or from the entries. A row is a chunk, which spans `covered` of the keys."""
     row, column = tile.rows(), tile.columns()
     inside = tile.has_row(row)
     chunk = tile.coordinate(tile.axis, row) if HAS_HEADS else row

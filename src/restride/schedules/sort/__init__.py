@@ -24,7 +24,11 @@ def plan_sort(
     plan: Plan, entries: Indexed, numbering: tuple[int, ...], bins: int, dense: bool, kept: Sort | None = None
 ) -> Segments:
     """Checks the ids too. The strides of `numbering` turn an entry's place in the target into its key, below `bins`."""
-    (keys, order), count = plan_sorted_keys(plan, entries, numbering, bins, kept), entries.count(range(entries.rank))
+    order, count = None, entries.count(range(entries.rank))
+    if entries.indices[0].ascends:
+        keys = _plan_keys(plan, entries, numbering, bins, None)
+    else:
+        keys, order = plan_sorted_keys(plan, entries, numbering, bins, kept)
     length = bins + 1 if dense else count
     offsets = kept.segments.offsets if kept else plan.scratch(INT32, length)
     search = over_array(segment_offsets, length, WARPS * plan.backend.warp_size)
@@ -37,18 +41,26 @@ def plan_sorted_keys(
     plan: Plan, entries: Indexed, numbering: tuple[int, ...], bins: int, kept: Sort | None = None
 ) -> tuple[View, View]:
     """The same without the offsets: the keys, and their order."""
-    backend, count = plan.backend, entries.count(range(entries.rank))
-    if count > MAX_ENTRIES:
-        raise Unsupported(f"this call must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
-    last_key = bins if entries.leaves_entries_out else bins - 1
-    dtype = INT32 if last_key + 1 < INT32_LIMIT else INT64  # a search asks for the key after it
-    unsorted = kept.target.strided(()) if kept else plan.scratch(dtype, count)
-    numbered = Step(make_keys, entries, flat_scalars(entries.rank, backend, peeled=True), reach=bins)
-    plan.steps.append(numbered.given(keys=unsorted, numbering=unsorted.strided(numbering), **_left_out(entries, bins)))
+    unsorted, count = _plan_keys(plan, entries, numbering, bins, kept), entries.count(range(entries.rank))
     into = kept.segments if kept else None
-    if count <= backend.thresholds.max_rank_sort_entries:
+    if count <= plan.backend.thresholds.max_rank_sort_entries:
         return plan_rank_sort(plan, unsorted, count, into)
-    return plan_radix_sort(plan, unsorted, count, max(last_key.bit_length(), 1), into)
+    return plan_radix_sort(plan, unsorted, count, max(_last_key(entries, bins).bit_length(), 1), into)
+
+
+def _plan_keys(plan: Plan, entries: Indexed, numbering: tuple[int, ...], bins: int, kept: Sort | None) -> View:
+    if (count := entries.count(range(entries.rank))) > MAX_ENTRIES:
+        raise Unsupported(f"this call must sort its {count:,} indices, and the limit is {MAX_ENTRIES:,}")
+    dtype = INT32 if _last_key(entries, bins) + 1 < INT32_LIMIT else INT64  # a search asks for the key after it
+    keys = kept.target.strided(()) if kept else plan.scratch(dtype, count)
+    step = Step(make_keys, entries, flat_scalars(entries.rank, plan.backend, peeled=True), reach=bins)
+    step = step.given(keys=keys, numbering=keys.strided(numbering), **_left_out(entries, bins))
+    plan.steps.append(step.given(ASCENDS=entries.indices[0].ascends))
+    return keys
+
+
+def _last_key(entries: Indexed, bins: int) -> int:
+    return bins if entries.leaves_entries_out else bins - 1
 
 
 def _left_out(entries: Indexed, bins: int) -> dict[str, int]:
@@ -57,9 +69,16 @@ def _left_out(entries: Indexed, bins: int) -> dict[str, int]:
 
 
 @kernel
-def make_keys(tile: Coordinates, index: Ids, keys: tl.tensor, numbering: Array, no_bin: tl.tensor | None) -> None:
+def make_keys(
+    tile: Coordinates, index: Ids, keys: tl.tensor, numbering: Array, no_bin: tl.tensor | None, ASCENDS: tl.constexpr
+) -> None:
     row = tile.rows()
     ids, valid = index.load(row)
+    if ASCENDS:
+        earlier, _ = index.at(tl.maximum(row - 1, 0)).load(row)
+        tl.device_assert(
+            (earlier <= ids) | ~tile.has_row(row), "restride: the ids of a coalesced tensor are out of order"
+        )
     key = numbering.at(ids).offset(row)
     tl.store(keys + row, key if no_bin is None else tl.where(valid, key, no_bin), mask=tile.has_row(row))
 
