@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,17 +38,20 @@ def trained(case: Case) -> Case:
     return replace(case, call=partial(stepped, case.call), args=(*case.args, grad), moved=moved, sums=True, own=own)
 
 
+def pooled(mode: str, *args: Tensor) -> Case:
+    def call(table: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
+        return F.embedding_bag(index, table, starts, mode=mode, per_sample_weights=weights)
+
+    return Case(call, args, sums=mode != "max", peers=PEERS)
+
+
 def bag(mode: str, dtype: torch.dtype = F32, skew: float = 0, scale: int = 1) -> Case:
     """At a `scale`, there are so many times the rows, bags and ids. The rows are as much narrower, and weighted."""
     table, index = rand(scale * TABLE, 128 // scale, dtype=dtype), zipf(scale * TABLE, scale * LOOKUPS, 1.05)
     starts = boundaries(zipf(scale * BAGS, len(index), skew), scale * BAGS)[:-1]
-    args = table, index, starts, *([rand(len(index), dtype=dtype)] if scale > 1 else [])
-
-    def pooled(table: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
-        return F.embedding_bag(index, table, starts, mode=mode, per_sample_weights=weights)
-
-    moved = (len(index.unique()) + len(starts)) * stored(table[0]) + stored(args[1:])
-    return Case(pooled, args, moved, sums=mode != "max", peers=PEERS)
+    weights = [rand(len(index), dtype=dtype)] if scale > 1 else []
+    moved = (len(index.unique()) + len(starts)) * stored(table[0]) + stored([index, starts, *weights])
+    return replace(pooled(mode, table, index, starts, *weights), moved=moved)
 
 
 def segments(reduce: str, x: Tensor, members: Tensor, count: int = NODES) -> Case:
@@ -78,29 +80,40 @@ def coo(values: Tensor, index: Tensor, *shape: int) -> Tensor:
     return torch.sparse_coo_tensor(index, values, shape, check_invariants=False)
 
 
-def coalesced(index: Tensor, lengths: tuple[int, ...], *features: int) -> Case:
+def coalesced(index: Tensor, values: Tensor, *shape: int) -> Case:
     def call(values: Tensor, index: Tensor) -> Tensor:
-        return coo(values, index, *lengths, *features).coalesce().values()
+        return coo(values, index, *shape).coalesce().values()
 
-    return Case(call, (rand(index.shape[1], *features), index), sums=True, peers=("eager",))
+    return Case(call, (values, index), sums=True, peers=("eager",))
+
+
+def added(table: Tensor, index: Tensor, values: Tensor, alpha: float = 1) -> Case:
+    def call(table: Tensor, index: Tensor, values: Tensor) -> Tensor:
+        return table.add_(coo(values, index, *table.shape), alpha=alpha)
+
+    return Case(call, (table, index, values), sums=True, in_place=True, peers=("eager",))
 
 
 def updated(count: int) -> Case:
-    def call(table: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        return table.add_(coo(values, index, *table.shape), alpha=-0.5)
+    table, index, values = rand(TABLE, 128), zipf(TABLE, count, 1.05)[None], rand(count, 128)
+    moved = stored([index, values]) + 2 * len(index.unique()) * stored(table[0])
+    return replace(added(table, index, values, -0.5), moved=moved)
 
-    args = rand(TABLE, 128), zipf(TABLE, count, 1.05)[None], rand(count, 128)
-    moved = stored(args[1:]) + 2 * len(args[1].unique()) * stored(args[0][0])
-    return Case(call, args, moved, sums=True, in_place=True, peers=("eager",))
+
+def random_matrix(layout: str, index: Tensor, *shape: int) -> Tensor:
+    return coo(rand(index.shape[1]), index, *shape).coalesce().to_sparse(layout=getattr(torch, f"sparse_{layout}"))
+
+
+def product(matrix: Tensor, x: Tensor) -> Case:
+    forms = {form.dtype: form for form in (matrix, matrix.double())}
+    return Case(lambda x: torch.sparse.mm(forms[x.dtype], x), (x,), sums=True, peers=("eager",))
 
 
 def multiplied(layout: str, width: int, skew: float = 0.65) -> Case:
     index = torch.stack([zipf(NODES, EDGES, skew), ids(NODES, EDGES)])
-    matrix = coo(rand(EDGES), index, NODES, NODES).coalesce().to_sparse(layout=getattr(torch, f"sparse_{layout}"))
-    forms: dict[Any, Tensor] = {F32: matrix, torch.float64: matrix.double()}
-    x = rand(NODES, width)
+    matrix, x = random_matrix(layout, index, NODES, NODES), rand(NODES, width)
     moved = 2 * stored(x) + stored(matrix.values()) + stored(index) // (1 if layout == "coo" else 2)
-    return Case(lambda x: torch.sparse.mm(forms[x.dtype], x), (x,), moved, sums=True, peers=("eager",))
+    return replace(product(matrix, x), moved=moved)
 
 
 GROUPED: dict[str, Callable[[], Case]] = {
@@ -130,8 +143,8 @@ GROUPED: dict[str, Callable[[], Case]] = {
     "count.nonzero": lambda: counted(torch.nonzero, ids(2, 128, 512, 512) > 0),
     "count.nonzero_flat": lambda: counted(torch.nonzero, ids(2, 32_000_000) > 0),
     "count.nonzero_few": lambda: counted(torch.nonzero, ids(100, 8192, 8192) == 0),
-    "sparse.coalesce_rows": lambda: coalesced(zipf(TABLE, 800_000, 1.05)[None], (TABLE,), 128),
-    "sparse.coalesce_edges": lambda: coalesced(ids(NODES, 2, EDGES), (NODES, NODES)),
+    "sparse.coalesce_rows": lambda: coalesced(zipf(TABLE, 800_000, 1.05)[None], rand(800_000, 128), TABLE, 128),
+    "sparse.coalesce_edges": lambda: coalesced(ids(NODES, 2, EDGES), rand(EDGES), NODES, NODES),
     "sparse.mm_csr_even": partial(multiplied, "csr", 128, 0),
     "sparse.add": partial(updated, 800_000),
     **{f"sparse.mm_{layout}_{n}": partial(multiplied, layout, n) for layout in ("coo", "csr") for n in (32, 256)},

@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from restride.bench import inlays
 from restride.bench.case import Case
-from restride.bench.grouped import boundaries, coo, trained
+from restride.bench.grouped import added, boundaries, coalesced, pooled, product, random_matrix, segments, trained
 from restride.bench.inputs import ids, rand
 from restride.bench.sweep.draws import DTYPES, Draw
 from restride.bench.workloads import on
@@ -18,10 +17,10 @@ from restride.bench.workloads import on
 LONGER = 8  # times, are the segments of half of the cases
 
 
-def _offsets(draw: Draw, entries: int) -> Tensor:
-    """Sorted ids make segments of equal length, which are PyTorch's best case."""
+def _members(draw: Draw, entries: int) -> tuple[Tensor, int]:
+    """Each entry's segment, and how many there are. Sorted ids make equal ones, which are PyTorch's best case."""
     members = draw._replace(rows=entries, dim=0, places_per_id=1 / (draw.parts * LONGER**draw.dim))
-    return boundaries(members.ids(), members.table[0])
+    return members.ids(), members.table[0]
 
 
 def _lookups(draw: Draw) -> tuple[Tensor, Tensor]:
@@ -31,44 +30,29 @@ def _lookups(draw: Draw) -> tuple[Tensor, Tensor]:
 
 
 def _bag(mode: str, draw: Draw) -> Case:
-    def pooled(table: Tensor, index: Tensor, starts: Tensor) -> Tensor:
-        return F.embedding_bag(index, table, starts, mode=mode)
-
     lacks_gradient = (mode, draw.dtype) == ("max", "bf16")  # in PyTorch
     table, index = _lookups(draw._replace(dtype="fp16") if lacks_gradient else draw)
-    return Case(pooled, (table, index, _offsets(draw, len(index))[:-1]), sums=mode != "max")
+    return pooled(mode, table, index, boundaries(*_members(draw, len(index)))[:-1])
 
 
 def _segment(reduce: str, draw: Draw) -> Case:
-    def reduced(x: Tensor, offsets: Tensor) -> Tensor:
-        return torch.segment_reduce(x, reduce, offsets=offsets, initial=0)
-
-    return Case(reduced, (draw.data(draw.rows, draw.width), _offsets(draw, draw.rows)), sums=reduce != "max")
+    return segments(reduce, draw.data(draw.rows, draw.width), *_members(draw, draw.rows))
 
 
 def _coalesce(draw: Draw) -> Case:
-    def call(values: Tensor, index: Tensor) -> Tensor:
-        return coo(values, index, *draw.table).coalesce().values()
-
-    return Case(call, (draw.data(*draw.entries), draw.ids()[None]), sums=True)
+    values = draw.data(*draw.entries)
+    return coalesced(draw.ids()[None], values, *draw.table)
 
 
 def _sparse_add(draw: Draw) -> Case:
-    def call(table: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        return table.add_(coo(values, index, *draw.table))
-
-    table = rand(*draw.table, dtype=DTYPES[draw.dtype])
-    return Case(call, (table, draw.ids()[None], draw.data(*draw.entries)), sums=True, in_place=True)
+    return added(rand(*draw.table, dtype=DTYPES[draw.dtype]), draw.ids()[None], draw.data(*draw.entries))
 
 
-def _product(layout: torch.layout, draw: Draw) -> Case:
+def _product(layout: str, draw: Draw) -> Case:
     """In fp32, since PyTorch has no 16-bit product for some layouts."""
     x, columns = _lookups(draw._replace(dtype="fp32"))
-    lengths = _offsets(draw, len(columns)).diff()
-    index = torch.stack([torch.repeat_interleave(lengths), columns])
-    matrix = coo(rand(len(columns)), index, len(lengths), len(x)).coalesce().to_sparse(layout=layout)
-    forms = {form.dtype: form for form in (matrix, matrix.double())}
-    return Case(lambda x: torch.sparse.mm(forms[x.dtype], x), (x,), sums=True)
+    rows, height = _members(draw, len(columns))
+    return product(random_matrix(layout, torch.stack([rows.sort().values, columns]), height, len(x)), x)
 
 
 def _counted(call: Callable[[Tensor], Tensor], draw: Draw) -> Case:
@@ -112,7 +96,7 @@ POOLED: dict[str, Callable[[Draw], Case]] = {
     **{f"segment_{reduce}": partial(_segment, reduce) for reduce in ("sum", "max")},
 }
 POOLED |= {f"{name}_trained": partial(_trained, build) for name, build in POOLED.items()}
-POOLED |= {"coo_product": partial(_product, torch.sparse_coo), "csr_product": partial(_product, torch.sparse_csr)}
+POOLED |= {f"{layout}_product": partial(_product, layout) for layout in ("coo", "csr")}
 BY_ROWS: dict[str, Callable[[Draw], Case]] = {
     "coalesce": _coalesce,
     "sparse_add": _sparse_add,
