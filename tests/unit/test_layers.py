@@ -16,6 +16,7 @@ ORDER += [
     "diagnostics",
     "integrations",
     "fused",
+    "fuser",
     "api",
     "torch_scatter",
     "restride",

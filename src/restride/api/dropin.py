@@ -11,6 +11,7 @@ import torch
 
 from restride.backends import detect
 from restride.backends.detect import Choice
+from restride.fuser import inductor
 from restride.integrations import registration
 from restride.ops import OPERATORS
 from restride.runtime import settings
@@ -34,6 +35,7 @@ def enable(
     min_bytes: int | None = None,
     check: Check = "assert",
     backend: Choice = None,
+    fuse: bool = True,
 ) -> None:
     """Serve PyTorch's data-movement operators with restride's kernels, in the whole process.
 
@@ -45,8 +47,9 @@ def enable(
         check: "raise" looks at every index before its call starts, and raises `IndexError` for a bad one. That waits
             for the device. With "assert" a bad index fails on the device, as in PyTorch.
         backend: the profile to plan with, by name, whatever the device. By default RESTRIDE_BACKEND, or the device's.
+        fuse: whether torch.compile is to fuse message passing, in the functions that it compiles from now on.
     """
-    _set_innermost(_settings(include, exclude, min_bytes, check, backend))
+    _set_innermost(_settings(include, exclude, min_bytes, check, backend, fuse))
 
 
 def disable() -> None:
@@ -62,9 +65,10 @@ def use(
     min_bytes: int | None = None,
     check: Check = "assert",
     backend: Choice = None,
+    fuse: bool = True,
 ) -> Iterator[None]:
     """`enable` for the length of a block. The setting before it comes back however the block ends."""
-    wanted, scope = _settings(include, exclude, min_bytes, check, backend), object()
+    wanted, scope = _settings(include, exclude, min_bytes, check, backend, fuse), object()
     try:
         with registration.lock:
             _scopes[scope] = wanted
@@ -88,7 +92,9 @@ def _apply() -> None:
         registration.install(wanted)
 
 
-def _settings(include: Names, exclude: Names, min_bytes: int | None, check: Check, choice: Choice) -> Settings | None:
+def _settings(
+    include: Names, exclude: Names, min_bytes: int | None, check: Check, choice: Choice, fuse: bool
+) -> Settings | None:
     operators = (BY_DEFAULT if include is None else _operators(include)) - _operators(exclude or ())
     if min_bytes is not None and (isinstance(min_bytes, bool) or not isinstance(min_bytes, int)):
         raise TypeError(f"min_bytes must be an int, not {min_bytes!r}")
@@ -98,6 +104,8 @@ def _settings(include: Names, exclude: Names, min_bytes: int | None, check: Chec
         raise ValueError(f"check must be 'assert' or 'raise', not {check!r}")
     if not isinstance(choice, Choice):
         raise TypeError(f"backend must be a name or a restride.backends.Backend, not {choice!r}")
+    if not isinstance(fuse, bool):
+        raise TypeError(f"fuse must be True or False, not {fuse!r}")
     if settings.is_disabled():
         return None
     if detect.for_process(choice) is None:
@@ -105,7 +113,8 @@ def _settings(include: Names, exclude: Names, min_bytes: int | None, check: Chec
         return None
     if not settings.can_override():
         raise RuntimeError(f"restride's drop-in needs torch 2.9, and this is {torch.__version__}; direct calls work")
-    return Settings(operators, min_bytes, check == "raise", choice)
+    inductor.install()
+    return Settings(operators, min_bytes, check == "raise", choice, fuses=fuse)
 
 
 def _operators(names: str | Iterable[str]) -> frozenset[str]:

@@ -72,13 +72,14 @@ def trainers(build: Callable[[bool], Training], min_bytes: int | None, tiny: boo
         torch.compiler.reset()
         stock = torch.compile(model, **training.compile_options)
         # An option at its default is enough for Dynamo to keep the two contenders' graphs apart.
-        ours = torch.compile(model, options={"trace.enabled": False}, **training.compile_options)
+        ours = training.rewritten(model) if training.rewritten else model
+        ours = torch.compile(ours, options={"trace.enabled": False}, **training.compile_options)
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
         yield (
             Trainer(training, stock, optimizers, contextlib.nullcontext),
-            Trainer(training, ours, optimizers, partial(switched_on, min_bytes=min_bytes)),
+            Trainer(training, ours, optimizers, partial(switched_on, min_bytes=min_bytes, fuse=not training.rewritten)),
         )
     finally:
         torch.set_float32_matmul_precision(precision)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from restride.bench import networks
-from restride.bench.inputs import device, ids, rand
+from restride.bench import by_hand, language, models, networks
+from restride.bench.inputs import device, ids, rand, zipf
 from restride.bench.networks import Layer, convolution
 
 PACKAGES = ("torch_geometric",)
@@ -31,6 +31,7 @@ class Training:
     autocast: bool = False  # to bf16
     compile_options: dict[str, Any] | None = None
     table_optimizer: Callable[..., torch.optim.Optimizer] | None = None  # for `model.tables`; the rest has Adam
+    rewritten: Callable[[nn.Module], Forward] | None = None  # what restride's contender compiles instead of the model
 
 
 def sampled(trimmed: bool, tiny: bool) -> Training:
@@ -131,6 +132,30 @@ def bags(mode: str, optimizer: Callable[..., torch.optim.Optimizer], tiny: bool,
     return Training(model, batch, partial(_supervised, mse_loss), table_optimizer=optimizer)
 
 
+def next_words(experts: int, tiny: bool) -> Training:
+    words, width, depth, shape = (50, 16, 1, (2, 8)) if tiny else (32_000, 1024, 2, (16, 1024))
+
+    def batch() -> Batch:
+        tokens = zipf(words, math.prod(shape), 1.0)
+        return tokens.view(shape), tokens.roll(-1)
+
+    return Training(language.model(words, width, depth, experts), batch, partial(_supervised, cross_entropy))
+
+
+def clicks(tiny: bool) -> Training:
+    """DLRM, with eight tables of ten to a million rows."""
+    samples, width, rows = (
+        (16, 8, [4, 100]) if tiny else (16_384, 128, [round(10 * 10 ** (5 * n / 7)) for n in range(8)])
+    )
+    with torch.device(device()):
+        model = models.Recommender(rows, width)
+
+    def batch() -> Batch:
+        return rand(samples, 13), [zipf(count, samples, 1.05) for count in rows], rand(samples)
+
+    return Training(model, batch, partial(_supervised, mse_loss), table_optimizer=torch.optim.SGD)
+
+
 def _supervised(criterion: Forward, model: Forward, *batch: Any) -> Tensor:
     return criterion(model(*batch[:-1]), batch[-1])
 
@@ -163,6 +188,10 @@ def _compiled(build: Callable[[bool], Training], **options: bool) -> Callable[[b
     return lambda tiny: replace(build(tiny), compile_options=options)
 
 
+def _by_hand(build: Callable[[bool], Training], layer: by_hand.Layer) -> Callable[[bool], Training]:
+    return lambda tiny: replace(build(tiny), rewritten=partial(by_hand.classifier, layer))
+
+
 TRAININGS: dict[str, Callable[[bool], Training]] = {
     "batches.sage": partial(sampled, False),
     "batches.sage_trimmed_bf16": _bf16(partial(sampled, True)),
@@ -178,4 +207,9 @@ TRAININGS: dict[str, Callable[[bool], Training]] = {
     "compiled.gat": _compiled(partial(whole_graph, convolution("GATConv", heads=4, add_self_loops=False), 256)),
     "compiled.plain_bf16": _compiled(_bf16(partial(whole_graph, networks.PlainConvolution, 256, weighted=True))),
     "compiled.sage_batches": _compiled(_bf16(partial(sampled, False)), dynamic=True),
+    "compiled.transformer": _compiled(_bf16(partial(next_words, 0))),
+    "compiled.experts": _compiled(_bf16(partial(next_words, 8))),
+    "compiled.recommender": _compiled(_bf16(clicks)),
 }
+BY_HAND = {"gcn": by_hand.gcn, "gat": by_hand.gat, "plain_bf16": by_hand.plain, "sage_batches": by_hand.sage}
+TRAININGS |= {f"by_hand.{name}": _by_hand(TRAININGS[f"compiled.{name}"], layer) for name, layer in BY_HAND.items()}

@@ -3,6 +3,7 @@
 With several outputs, these take and give a tuple of tiles, one for each. A kernel passes them along unopened.
 """
 
+import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
@@ -10,20 +11,23 @@ from restride.codegen.addressing import Array, Coordinates, Value, triton_type
 from restride.ir.dtypes import FLOAT32, INT32, DType, accumulator, word
 from restride.ir.nodes import numbered_name
 from restride.ir.reduction import EXTREMES, JOINT, Reduction, identity, identity_bits
-from restride.ir.terms import Apply, IsPadding, Read, ReadTimesI, RowNumber, Scalar, Term, Whole, value_of
+from restride.ir.terms import Apply, IsPadding, Read, ReadTimesI, Real, RowNumber, Scalar, Term, Whole, value_of
 
 Rest = ParamSpec("Rest")
 
 OPERATIONS = {
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "sin", "cos", "erf")},
+    **{name: f"{name}_of({{0}})" for name in ("sqrt", "expm1", "log1p", "tanh")},
     "cast": "{0}",
     "add": "({0} + {1})",
     "sub": "({0} - {1})",
     "mul": "({0} * {1})",
     "div": "quotient_of({0}, {1})",
-    "exp": "tl.exp({0})",
-    "log": "tl.log({0})",
+    "maximum": "larger({0}, {1})",
+    "minimum": "smaller({0}, {1})",
     "equal": "({0} == {1}).to({type})",
     "less": "({0} < {1}).to({type})",
+    "at_most": "({0} <= {1}).to({type})",
     "where": "tl.where({0} != 0, {1}, {2})",
 }
 COMBINED = {
@@ -58,6 +62,12 @@ class Accumulator(NamedTuple):
     def identity(self) -> str:
         own = JOINT[self.reduction][self.number] if self.reduction in JOINT else identity(self.reduction, self.dtype)
         return repr(own).replace("inf", 'float("inf")')
+
+
+def _from_bits(bits: int, dtype: DType, height: int, width: int) -> str:
+    """A tile of one float. `tl.full` would drop a zero's sign."""
+    words = f"tl.full(({height}, {width}), {bits}, {triton_type(word(dtype.size))})"
+    return f"{words}.to({triton_type(dtype)}, bitcast=True)"
 
 
 def _for_each_output(
@@ -105,7 +115,10 @@ class Terms:
         """At sorted entries, with each source read at its own kind of row; see `OverSegments`."""
         if self._rows is None:
             return self.load(entry, column, mask, streaming=streaming)
-        rows = {"entry": entry, "position": position, "key": key, "neighbour": neighbour}
+        rows: dict[str | int, Value] = {"entry": entry, "position": position, "key": key, "neighbour": neighbour}
+        for number in sorted({kind for kind in self._rows if isinstance(kind, int)}):
+            ids = self._sources[number].at(rows[self._rows[number]]).load(row, None, live, "0")
+            rows[number] = self._tile.body.assign("ids", ids)
         values = []
         for number, (source, kind) in enumerate(zip(self._sources, self._rows, strict=True)):
             other = self._outputs[0].identity if self.masks_itself and not number else "1"
@@ -118,7 +131,7 @@ class Terms:
         return self._evaluated(values)
 
     def _evaluated(
-        self, values: Sequence[Value], times_i: Callable[[int], str] | None = None, rows: Mapping[str, Value] = {}
+        self, values: Sequence[Value], times_i: Callable[[int], str] | None = None, rows: Mapping[Any, Value] = {}
     ) -> Value:
         tile = self._tile
         if len(values) > 1 or len(self._outputs) > 1:
@@ -134,6 +147,9 @@ class Terms:
                     return numbered_name("scalar", number), self._outputs[0].dtype
                 case Whole(value):
                     return f"tl.full((1, 1), {value}, tl.int32)", INT32
+                case Real(text, dtype):
+                    bits = array.array("d" if dtype.size == 8 else "f", [float(text)]).tobytes()
+                    return _from_bits(int.from_bytes(bits, "little", signed=True), dtype, 1, 1), dtype
                 case RowNumber(row):
                     return f"{rows[row]}.to(tl.int32)", INT32
                 case IsPadding():
@@ -177,9 +193,7 @@ class Reducer:
         dtype = output.dtype
         if output.combining != "sum" or not dtype.is_float:
             return f"tl.full(({height}, {width}), {output.identity}, {triton_type(dtype)})"
-        bits = identity_bits(output.reduction, dtype)  # since `tl.full` drops a zero's sign
-        words = f"tl.full(({height}, {width}), {bits}, {triton_type(word(dtype.size))})"
-        return f"{words}.to({triton_type(dtype)}, bitcast=True)"
+        return _from_bits(identity_bits(output.reduction, dtype), dtype, height, width)
 
     @_for_each_output
     def fresh(self, output: Accumulator, height: int = 1, width: int = 1) -> Value:

@@ -55,7 +55,7 @@ class Structure(NamedTuple):
     indices: tuple[IndexForm, ...]
     windows: tuple[tuple[int, WindowMode, int], ...]  # axis, mode, elements per word
     outputs: tuple[tuple[Term, Update], ...]
-    rows: tuple[Row, ...] | None
+    rows: tuple[Row | int, ...] | None
     scalar_type: DType | None
     views: tuple[tuple[str, Access], ...]
     groups: tuple[tuple[str, Any], ...]  # for each argument that is a tuple, its items' names

@@ -39,7 +39,7 @@ class Rerun(NamedTuple):
         if isinstance(value, list):
             return [self._own(item, widen) for item in value]
         if not isinstance(value, Tensor):
-            return value
+            return widen if widen and isinstance(value, torch.dtype) else value
         if widen and (value.is_floating_point() or value.is_complex()):
             return value.detach().to(widen.to_complex() if value.is_complex() else widen, copy=value is self.written)
         if value is not self.written:

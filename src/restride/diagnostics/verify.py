@@ -10,6 +10,7 @@ from restride.compiler.arguments import Result, results_in
 from restride.diagnostics.rerun import Rerun
 from restride.ir.nodes import Computed, OverlapSum, WindowSum
 from restride.ir.reduction import EXTREMES, WRITE
+from restride.ops import FUSED
 from restride.runtime.bounds import first_true
 from restride.runtime.call import Call
 
@@ -39,7 +40,8 @@ class Expectation:
         self._writes = WRITE.reduction in reductions and call.operator.name in COUNTS
         self._reduces = bool(reductions - {WRITE.reduction})
         inexact = self._wanted.is_floating_point() or self._wanted.is_complex()
-        self._bounds = self._rounding(rerun) if inexact and reductions - {WRITE.reduction, *EXTREMES} else None
+        rounds = reductions - {WRITE.reduction, *EXTREMES} or call.operator is FUSED  # whose terms may hold anything
+        self._bounds = self._rounding(rerun) if inexact and rounds else None
 
     def problem(self, result: Result) -> str | None:
         (got, *others), want = _compared(self._call, result), self._wanted

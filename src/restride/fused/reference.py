@@ -12,8 +12,9 @@ from restride.ops.contract import section_length, sort_length
 from restride.ops.groups import FORMULAS, statistics_types
 
 
-def sort(index: Tensor, sizes: Sequence[int]) -> Tensor:
+def sort(index: Tensor, sizes: Sequence[int], wraps: bool = False) -> Tensor:
     """Counting comes first, since it is what checks the ids. See Note [Kept sorts]."""
+    index = index.where(index >= 0, index + sizes[0]) if wraps else index
     counts = index.new_zeros(sizes).index_add_(0, index, torch.ones_like(index))
     gap = section_length(len(index)) - len(index)
     sections = [pad(section.int(), (0, gap)) for section in (index, *index.sort(stable=True))]
@@ -31,12 +32,9 @@ def contract(
     dtype: torch.dtype,
     reduce: str | None,
 ) -> Tensor:
-    """If all the factors are wider than `dtype`, as when a record wants the exact result, so is the result."""
     count, *shape = sizes
     ids = {"key": kept[:count], **({} if neighbours is None else {"neighbour": neighbours[:count]})}
-    rank, narrowest = max(len(shape), *map(Tensor.dim, factors)), min(factors, key=Tensor.element_size).dtype
-    dtype = torch.promote_types(dtype, narrowest)
-    accumulator = torch.promote_types(dtype, torch.float32)
+    rank, accumulator = max(len(shape), *map(Tensor.dim, factors)), torch.promote_types(dtype, torch.float32)
 
     def widened(tensor: Tensor) -> Tensor:
         return tensor[(..., *[None] * (rank - tensor.dim()))]

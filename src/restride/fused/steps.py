@@ -106,7 +106,7 @@ def _run(operator: Operator, args: tuple[Any, ...], pytorch: Callable[..., Resul
         raise ValueError(f"{operator.name}(): {error}") from None
 
 
-def _sort_traced(index: Tensor, sizes: Sequence[int]) -> Tensor:
+def sort_traced(index: Tensor, sizes: Sequence[int], wraps: bool = False) -> Tensor:
     return index.new_empty(sort_length(index.shape[0], sizes[0]), dtype=torch.int32)
 
 
@@ -137,7 +137,7 @@ define_opaque(
     lambda kept, own, *_: torch.empty_like(own[0]),
     _formula_by_reference,
 )
-define_opaque("sort(Tensor index, SymInt[] sizes) -> Tensor", _sort, _sort_traced)
+define_opaque("sort(Tensor index, SymInt[] sizes) -> Tensor", _sort, sort_traced)
 torch.library.register_vmap("restride::sort", _sort_each, lib=library)
 SERVED.update(
     {f"restride::{step.overloads[0]}": (step, step.overloads[0]) for step in (SORT, CONTRACT, STATISTICS, FORMULA)}

@@ -19,7 +19,8 @@ def word(size: int) -> DType:
     return DType(f"int{8 * size}", size)
 
 
-INT32, INT64, FLOAT32 = word(4), word(8), DType("float32", 4)
+INT32, INT64, FLOAT32, FLOAT64 = word(4), word(8), DType("float32", 4), DType("float64", 8)
+FLOATS = {one.name: one for one in (DType("float16", 2), DType("bfloat16", 2), FLOAT32, FLOAT64)}
 
 
 def accumulator(dtype: DType) -> DType:

@@ -544,21 +544,24 @@ class OverSegments(Computed, Indexed):
 
     Each source is read at its own kind of row: at the entry, at its position in sorted order, at its key, or at what
     the index `neighbours` holds for it. So `weight[e] * x[source[e]]` reads rows ("entry", "neighbour").
+    A number for a row names another source, which holds a checked id for each entry.
     """
 
     axis: int = field(kw_only=False)
     segments: Segments | None
-    rows: tuple[Row, ...]
+    rows: tuple[Row | int, ...]
     neighbours: Index | None = None  # with one stride, for the first axis; its bound fits 32 bits
     padding: int | None = None  # the neighbour that `IsPadding` asks about
+    most_rows: int = 0  # of a source that is read at another's ids
 
     @property
     def is_arithmetic(self) -> bool:
         return True
 
     def _extents(self, written: tuple[int, ...]) -> dict[str, Extent]:
-        bounds = {"key": self.bound, "neighbour": self.neighbours.lengths[0] if self.neighbours else 0}
-        read = [self.shape_with(bounds.get(row, self.shape[0])) for row in self.rows]
+        bounds: dict[Row | int, int] = {"entry": self.shape[0], "position": self.shape[0], "key": self.bound}
+        bounds["neighbour"] = self.neighbours.lengths[0] if self.neighbours else 0
+        read = [self.shape_with(bounds.get(row, self.most_rows)) for row in self.rows]
         return {**self._data(written, read), **self._indices()}
 
 

@@ -12,7 +12,9 @@ from typing import Literal
 
 from restride.ir.dtypes import DType
 
-Operation = Literal["cast", "add", "sub", "mul", "div", "exp", "log", "equal", "less", "where"]
+Unary = Literal["cast", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf"]
+Binary = Literal["add", "sub", "mul", "div", "maximum", "minimum", "equal", "less", "at_most"]
+Operation = Unary | Binary | Literal["where"]
 
 # What a source's coordinate on the indexed axis is, for an entry that is visited in sorted order.
 Row = Literal["entry", "position", "key", "neighbour"]
@@ -47,6 +49,14 @@ class Whole:
 
 
 @dataclass(frozen=True)
+class Real:
+    """A constant, as `repr` writes it: floats would take -0.0 for 0.0, and no NaN for itself."""
+
+    text: str
+    dtype: DType
+
+
+@dataclass(frozen=True)
 class RowNumber:
     """An entry's own number, or its neighbour's, as an int32."""
 
@@ -67,7 +77,7 @@ class Apply:
     operands: tuple["Term", ...]
 
 
-Term = Read | ReadTimesI | Scalar | Whole | RowNumber | IsPadding | Apply
+Term = Read | ReadTimesI | Scalar | Whole | Real | RowNumber | IsPadding | Apply
 
 
 def apply(operation: Operation, dtype: DType, *operands: Term | int) -> Term:

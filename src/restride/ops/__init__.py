@@ -11,6 +11,7 @@ from restride.ops import (
     contract,
     copy,
     counting,
+    fused,
     groups,
     inlay,
     masked,
@@ -372,11 +373,12 @@ OPERATORS = {
 
 BY_OVERLOAD = {overload: operator for operator in OPERATORS.values() for overload in operator.overloads}
 
-# The steps of `gather_reduce` and of the functions over groups. PyTorch lacks them, so they are never routed.
+# The steps of `gather_reduce` and its kin. PyTorch lacks them, so they are never routed.
 SORT = Operator("gather_reduce_sort", contract.sort, lambda *_: inf, ("sort",), indexed=True)
 CONTRACT = Operator("gather_reduce", contract.contract, lambda *_: inf, ("contract",), indexed=True)
 STATISTICS = Operator("segment_statistics", groups.statistics, lambda *_: inf, ("statistics",))
 FORMULA = Operator("segment_formula", groups.formula, lambda *_: inf, ("formula",))
+FUSED = Operator("gather_reduce_fused", fused.fused, lambda *_: inf, ("gather_reduce_fused",), indexed=True)
 
 # By a back end. The others' arguments are not PyTorch's by then, or their results cannot be made beforehand.
 REPLACEABLE = {name for name, operator in OPERATORS.items() if operator.is_direct}

@@ -15,6 +15,7 @@ from restride.ir.nodes import EdgeMap, Fill, Output, SegmentReduce, Sort
 from restride.ir.reduction import Reduction, Update
 from restride.ir.terms import Apply, Read, Row, Term, product
 from restride.ir.views import VECTOR_BYTES, ZEROS, Index, Segments, View
+from restride.ops.entries import Entries
 from restride.ops.operand import Lowering, Operand, require_something_to_index, result_of
 
 SECTION_UNIT = VECTOR_BYTES // INT32.size
@@ -33,7 +34,7 @@ def segment_lengths(kept: torch.Tensor, count: int) -> torch.Tensor:
     return offsets[1:] - offsets[:-1]
 
 
-def sort(out: None, index: Operand, sizes: Sequence[int]) -> Lowering:
+def sort(out: None, index: Operand, sizes: Sequence[int], wraps: bool = False) -> Lowering:
     (count,), (size,) = index.shape, sizes
     require_something_to_index(size, index, 1)
     kept = result_of(None, (sort_length(count, size),), torch.int32)
@@ -41,7 +42,7 @@ def sort(out: None, index: Operand, sizes: Sequence[int]) -> Lowering:
         return Lowering(kept, [_zeros(kept)])
     ids, section = kept.view().strided((1,)), section_length(count)
     gaps = Fill((3, SECTION_UNIT), ids.advanced(section - SECTION_UNIT).strided((section, 1)))
-    sorting = Sort((count,), 0, (Index(index.array(), (size,)),), ids, kept_segments(kept, count))
+    sorting = Sort((count,), 0, (Index(index.array(), (size,), wraps=wraps),), ids, kept_segments(kept, count))
     return Lowering(kept, [sorting] if count == section else [gaps, sorting])
 
 
@@ -101,6 +102,11 @@ def _term(sources: Sequence[View], tested: int, target: View) -> Term:
 
 def kept_segments(kept: Operand, count: int) -> Segments:
     return Segments(*(kept.view().strided(()).advanced(number * section_length(count)) for number in (1, 2, 3)))
+
+
+def kept_entries(kept: Operand, shape: tuple[int, ...]) -> Entries:
+    keys = Index(kept.array(), (kept.numel() - sort_length(shape[0], 0),), trusted=True)
+    return Entries(shape, keys, kept_segments(kept, shape[0]))
 
 
 def _zeros(result: Operand) -> Fill:

@@ -32,12 +32,12 @@ class Entries:
     segments: Segments | None = None
     neighbours: Index | None = None
     padding: int | None = None
-    _read: list[tuple[View, Row]] = field(default_factory=list, init=False)
+    _read: list[tuple[View, Row | int]] = field(default_factory=list, init=False)
 
     def without_features(self) -> "Entries":
         return replace(self, shape=self.shape[:1])
 
-    def read(self, source: Operand | View, row: Row) -> Term:
+    def read(self, source: Operand | View, row: Row | int) -> Term:
         """It has the leading axes, and is the same along the others."""
         self._read.append((self.spread(source), row))
         return Read(len(self._read) - 1)
@@ -60,7 +60,7 @@ class Entries:
     def reduced(self, *outputs: Output) -> SegmentReduce:
         return self._node(SegmentReduce, outputs)
 
-    def mapped(self, target: Operand, term: Term) -> EdgeMap:
+    def mapped(self, target: Operand | View, term: Term) -> EdgeMap:
         return self._node(EdgeMap, [Output(self.spread(target), term, Update("sum", include_self=False))])
 
     def _node(self, kind: type[Over], outputs: Sequence[Output]) -> Over:

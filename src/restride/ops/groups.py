@@ -13,9 +13,7 @@ import torch
 from restride.ir.dtypes import INT32, accumulator
 from restride.ir.reduction import Reduction
 from restride.ir.terms import Operation, RowNumber, Term, Whole, apply, product
-from restride.ir.views import Index
-from restride.ops.contract import kept_segments, sort_length
-from restride.ops.entries import Entries
+from restride.ops.contract import kept_entries
 from restride.ops.operand import Lowering, Operand, result_like, result_of
 
 
@@ -46,7 +44,7 @@ def statistics_types(dtype: torch.dtype, kind: str) -> tuple[torch.dtype, torch.
 
 def statistics(out: None, kept: Operand, factors: Sequence[Operand], kind: str) -> Lowering:
     """Of the factors' product, the first two totals of a joint reduction. Beside a "sum", the second is empty."""
-    entries, (first, second) = _entries(kept, factors[0].shape), statistics_types(factors[0].dtype, kind)
+    entries, (first, second) = kept_entries(kept, factors[0].shape), statistics_types(factors[0].dtype, kind)
     lowering = Lowering(result_of(None, (entries.keys.lengths[0], *entries.shape[1:]), first))
     other = lowering.another((0,) if kind == "sum" else lowering.result.shape, second)
     value = product(accumulator(factors[0].array().dtype), [entries.read(factor, "entry") for factor in factors])
@@ -59,15 +57,10 @@ def statistics(out: None, kept: Operand, factors: Sequence[Operand], kind: str) 
 
 def formula(out: None, kept: Operand, own: Sequence[Operand], shared: Sequence[Operand], name: str) -> Lowering:
     """The result is laid out as the first of the entries' `own` tensors. Entries are taken as they lie, unsorted."""
-    result, entries = result_like(None, own[0]), _entries(kept, own[0].shape)
+    result, entries = result_like(None, own[0]), kept_entries(kept, own[0].shape)
     assert entries.segments
     entries.segments = entries.segments._replace(keys=kept.array().strided(()), order=None)
     operations: tuple[Operation, ...] = "add", "sub", "mul", "div", "exp", "log"
     maths = SimpleNamespace(**{one: partial(apply, one, accumulator(result.array().dtype)) for one in operations})
     reads = [*(entries.read(one, "entry") for one in own), *(entries.read(one, "key") for one in shared)]
     return Lowering(result, [entries.mapped(result, FORMULAS[name](maths, *reads))])
-
-
-def _entries(kept: Operand, shape: tuple[int, ...]) -> Entries:
-    keys = Index(kept.array(), (kept.numel() - sort_length(shape[0], 0),), trusted=True)
-    return Entries(shape, keys, kept_segments(kept, shape[0]))

@@ -90,7 +90,7 @@ class Request(NamedTuple):
         return operator.translate(overload, *args) if operator.translate else args
 
     def config(self, default: Backend | None = None) -> Config:
-        first, (_, min_bytes, _, _, forced) = self.args[0], self.settings
+        first, min_bytes, forced = self.args[0], self.settings.min_bytes, self.settings.forced
         if is_concat := type(first) is list:
             if not first:
                 raise Invalid("there are no inputs")

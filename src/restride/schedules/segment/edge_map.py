@@ -23,7 +23,7 @@ def plan_edge_map(plan: Plan, node: EdgeMap) -> None:
     rule, features = backend.rows, tuple(range(1, node.rank))
     summed = tuple(axis for axis in features if not node.target.strides[axis])
     columns = summed or features[-1:]
-    per_thread = VECTOR_BYTES // min(source.dtype.size for source in node.sources)
+    per_thread = VECTOR_BYTES // min((source.dtype.size for source in node.sources if source.dtype.is_float), default=4)
     width = min(power_above(node.count(columns)), backend.warp_size * per_thread)
     rows, height = tuple(range(node.rank - len(columns))), threads(backend, rule) * rule.depth * per_thread // width
     tiling = Tiling(rows, columns, height, width, rule.warps, loops_over_columns=bool(summed), vector_rows="none")

@@ -1,0 +1,137 @@
+"""The cost rule: which reductions beat a compiler's own code, once their sorts are paid for.
+
+That code is one kernel with the whole cone in it, which ends in an atomic for each element. Costs are in the bytes that
+a large copy moves in the same time, and sizes are those of the call that is being traced.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Literal
+
+import torch
+
+from restride.backends.profile import MIB, Backend
+from restride.fuser.cones import Operand
+from restride.fuser.facts import BY_ELEMENT, PUTS, Facts
+from restride.fuser.nodes import name_of, value
+from restride.fuser.reductions import Fusion, Scatter
+
+Route = Literal["left", "widened", "served"]
+
+ATOMIC, LEAST_ATOMIC = 14, 64  # for each element, and for each row however narrow
+CALL, ENTRY = 100 * MIB, 120  # a fused node's launches, and its bookkeeping for each entry
+SORT, SORTED_ENTRY = 250 * MIB, 240
+PYTHON = 4  # times the fixed costs, where there is no fast path
+KEPT_IN_CACHE = 0.2  # what a row costs that was read a moment ago
+WIDENING = 8  # for each element of a 16-bit result that is summed in fp32
+SERVED_ENTRIES, CROWDED = 1 << 22, 1024  # from which our scatters are ahead; entries to a bin at which atomics queue
+
+
+class Costs:
+    def __init__(self, facts: Facts, backend: Backend, min_bytes: int | None) -> None:
+        self._facts, self._backend = facts, backend
+        self._min_bytes = 0 if min_bytes is None and backend.is_interpreted else min_bytes
+        self._host = 1 if backend.toolchain.driver else PYTHON
+
+    def refusals(self, fusions: Iterable[Fusion]) -> dict[Fusion, str]:
+        """Why not each of those that are not to be fused."""
+        found = {fusion: self._refusal(fusion) for fusion in fusions}
+        gains: dict[Hashable, float] = defaultdict(float)
+        for fusion in [fusion for fusion, refusal in found.items() if not refusal and self._min_bytes is None]:
+            key, *further = fusion.sorted
+            if (gain := self._rival(fusion) - self._own(fusion) - len(further) * self._sort(fusion)) > 0:
+                gains[key] += gain
+            else:
+                found[fusion] = "the compiler's own code is as fast"
+        for fusion in [fusion for fusion, refusal in found.items() if not refusal and self._min_bytes is None]:
+            if gains[next(iter(fusion.sorted))] < self._sort(fusion):
+                found[fusion] = "it would not repay a sort of its ids"
+        return {fusion: refusal for fusion, refusal in found.items() if refusal}
+
+    def route(self, scatter: Scatter) -> Route:
+        """For one that is not fused. A 16-bit sum must not be left to atomics, which would round at every step."""
+        if _reaches_pytorch(scatter):
+            return "left"
+        facts, result = self._facts, value(scatter.node)
+        entries, bins = facts.estimate(value(scatter.source).shape), facts.estimate(result.shape)
+        is_ahead = facts.is_stored(scatter.source) or entries >= CROWDED * bins
+        # Our `index_put` has to repeat, and so sorts.
+        if name_of(scatter.node) in BY_ELEMENT and self._is_large(entries * result.itemsize, entries, is_ahead):
+            return "served"
+        if result.itemsize >= 4:
+            return "left"
+        return "widened" if WIDENING * bins <= SORT * self._host + ATOMIC * entries else "served"
+
+    def _is_large(self, nbytes: int, entries: int, is_ahead: bool) -> bool:
+        if self._min_bytes is None:
+            return is_ahead and entries >= SERVED_ENTRIES * self._host
+        return nbytes >= self._min_bytes
+
+    def _refusal(self, fusion: Fusion) -> str:
+        cone, scatter, count = fusion.cone, fusion.scatter, self._count(fusion)
+        if self._min_bytes is not None:
+            return "below min_bytes" * (count * self._width(fusion) * value(fusion.node).itemsize < self._min_bytes)
+        if scatter and scatter.base and self._facts.is_guessed(axis.length for axis in cone.entries):
+            return "it may update only a few rows, since their number depends on values"
+        if scatter and scatter.base is None and _reaches_pytorch(scatter):
+            return ""
+        unstored = sum(self._unstored(fusion, operand) for operand in fusion.operands.values())
+        whole = count * self._width(fusion) * value(fusion.node).itemsize
+        is_too_much = unstored > max(whole // 2, 64 * count)
+        return "a tensor would have to be stored for it" * (is_too_much and not (scatter and _reaches_pytorch(scatter)))
+
+    def _rival(self, fusion: Fusion) -> float:
+        count, width, scatter = self._count(fusion), self._width(fusion), fusion.scatter
+        if not scatter:
+            return count * sum(self._row(fusion, operand, in_order=False) for operand in fusion.operands.values())
+        result, atomics = value(fusion.node), count * max(ATOMIC * width, LEAST_ATOMIC)
+        bins = self._facts.estimate(result.shape)
+        if _reaches_pytorch(scatter):  # which is ours too, but on stored terms, and with a sort of its own
+            stored = 0 if self._facts.is_stored(scatter.source) else count * width * result.itemsize
+            sorted_alone = self._sort(fusion) + self._own(fusion) + stored
+            on_atomics = CALL * self._host + atomics + 3 * bins * result.itemsize
+            alone = sorted_alone if torch.are_deterministic_algorithms_enabled() else min(sorted_alone, on_atomics)
+            return stored + alone + atomics * bool(fusion.exponentials)
+        widening = min(WIDENING * bins, self._sort(fusion) + CALL * self._host) if result.itemsize < 4 else 0
+        return atomics + widening + (0 if scatter.base else bins * result.itemsize)
+
+    def _own(self, fusion: Fusion) -> float:
+        operands, result = fusion.operands.values(), value(fusion.node)
+        rows = sum(self._row(fusion, operand, in_order=True) for operand in operands)
+        passes = 0 if not fusion.scatter else 2 if fusion.scatter.base else 1
+        stored = sum(self._unstored(fusion, operand) for operand in operands)
+        written = passes * self._facts.estimate(result.shape) * result.itemsize
+        return CALL * self._host + self._count(fusion) * (ENTRY + rows) + stored + written
+
+    def _sort(self, fusion: Fusion) -> int:
+        return SORT * self._host + SORTED_ENTRY * self._count(fusion)
+
+    def _row(self, fusion: Fusion, operand: Operand, in_order: bool) -> float:
+        """What reading it costs each entry."""
+        (tensor, lookup), cone = operand, fusion.cone
+        nbytes = max(cone.row_bytes(tensor), self._backend.hardware.sector_bytes)
+        if not lookup:
+            return nbytes * cone.has_entries(tensor)
+        is_key = in_order and cone.identity(lookup.by) == cone.identity(fusion.key)
+        fits = nbytes * self._facts.estimate([lookup.rows.length]) <= self._backend.cache_bytes
+        return nbytes * (KEPT_IN_CACHE if is_key or fits else 1)
+
+    def _unstored(self, fusion: Fusion, operand: Operand) -> int:
+        """The bytes of it that the compiler would have worked out as it went."""
+        (tensor, lookup), cone = operand, fusion.cone
+        if not tensor.axes or self._facts.is_stored(tensor.node):
+            return 0
+        rows = self._facts.estimate([lookup.rows.length]) if lookup else self._count(fusion) * cone.has_entries(tensor)
+        return rows * cone.row_bytes(tensor)
+
+    def _count(self, fusion: Fusion) -> int:
+        return self._facts.estimate(axis.length for axis in fusion.cone.entries)
+
+    def _width(self, fusion: Fusion) -> int:
+        return self._facts.estimate(axis.length for axis in fusion.cone.features)
+
+
+def _reaches_pytorch(scatter: Scatter) -> bool:
+    """Whether the compiled graph would call the operator itself, which the drop-in then serves."""
+    is_lowered = name_of(scatter.node) in (*PUTS, *BY_ELEMENT)
+    return not is_lowered or scatter.reduce != "sum" or torch.are_deterministic_algorithms_enabled()

@@ -1,0 +1,64 @@
+"""Having torch.compile run the pass while restride is on. Nothing of Inductor is imported until it compiles."""
+
+import re
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch.fx import Graph
+
+from restride.backends import detect
+from restride.backends.profile import Backend
+from restride.fused import terms
+from restride.fuser import private
+from restride.runtime import files, settings
+from restride.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from restride.fuser.graph_pass import Verdict
+
+LISTING = "RESTRIDE_LIST_FUSIONS"
+
+
+def install() -> None:
+    """For good: while restride is off, a compile is not touched."""
+    private.wrap_inductor(_own_pass)
+
+
+def _own_pass() -> tuple[Callable[[Graph], None], object] | None:
+    """With all that its outcome depends on beside the graph. A graph from the caches would list nothing."""
+    active = settings.active
+    if not (active and active.fuses and (backend := detect.for_process(active.choice))):
+        return None
+    chip = backend.name, backend.device_type, backend.cache_bytes, backend.float64, backend.is_interpreted
+    key = repr((_source_digest(), sorted(active.operators), active.min_bytes, chip))
+    return partial(_run, backend, active), None if detect.is_set(LISTING) else key
+
+
+def _run(backend: Backend, active: Settings, graph: Graph) -> None:
+    from restride.fuser import graph_pass, warming
+
+    verdicts = graph_pass.fuse(graph, backend, active.operators, active.min_bytes)
+    warming.start_compiling(graph)
+    if verdicts and detect.is_set(LISTING):
+        print("restride: reductions in a compiled graph", *map(_line, verdicts), sep="\n  ", file=sys.stderr)
+
+
+def _line(verdict: "Verdict") -> str:
+    places = re.findall(r'File "(.+)", line (\d+)', verdict.node.meta.get("stack_trace") or "")
+    places = [
+        f"{Path(path).name}:{line}"
+        for path, line in places
+        if not path.startswith(str(Path(torch.__file__).parent) + "/")
+    ]
+    return f"{verdict.outcome:<8} {verdict.node.name}{''.join(f' ({one})' for one in places[-1:])}: {verdict.detail}"
+
+
+@cache
+def _source_digest() -> str:
+    """Of all that writes a graph, or that reads what was written."""
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(terms.__file__)]
+    return files.digest(repr([path.read_text() for path in paths]))

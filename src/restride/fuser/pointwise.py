@@ -1,0 +1,126 @@
+"""ATen's pointwise operators, as terms. A truth value is 0 or 1, and 16-bit arithmetic is done in fp32."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch.fx import Node
+
+from restride.fuser import nodes, private
+from restride.fuser.nodes import is_tensor, name_of, value
+from restride.ir.dtypes import FLOAT32, FLOATS, DType, accumulator
+from restride.ir.terms import Apply, Operation, Real, Term
+
+Rule = Callable[..., Term | None]  # takes a `Maths`, and then the operator's arguments in their order
+
+
+class Maths:
+    """Each `Operation` is a method, which takes terms and numbers."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+
+    def __getattr__(self, operation: str) -> Callable[..., Term]:
+        return lambda *operands: Apply(cast(Operation, operation), self._dtype, tuple(map(self.term, operands)))
+
+    def term(self, operand: Term | float) -> Term:
+        return Real(repr(float(operand)), self._dtype) if isinstance(operand, (int, float)) else operand
+
+
+def _plain(operation: str, m: Maths, *operands: Term) -> Term:
+    return cast(Term, getattr(m, operation)(*operands))
+
+
+def _scaled(m: Maths, x: Term, alpha: Any) -> Term:
+    return x if alpha == 1 else m.mul(alpha, x)
+
+
+def _clamp(m: Maths, x: Term, low: Any, high: Any) -> Term:
+    x = x if low is None else m.maximum(x, low)
+    return x if high is None else m.minimum(x, high)
+
+
+def _power(m: Maths, x: Term, exponent: Any) -> Term | None:
+    if not isinstance(exponent, (int, float)) or abs(exponent) not in (0.5, 1, 2, 3):
+        return None
+    power = {0.5: m.sqrt(x), 1: x, 2: m.mul(x, x), 3: m.mul(m.mul(x, x), x)}[abs(exponent)]
+    return power if exponent > 0 else m.div(1, power)
+
+
+SAME_NAME = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "mul", "maximum", "minimum")
+ARITHMETIC: dict[str, Rule] = {
+    **{name: partial(_plain, name) for name in (*SAME_NAME, "where")},
+    "add": lambda m, x, y, alpha: m.add(x, _scaled(m, y, alpha)),
+    "sub": lambda m, x, y, alpha: m.sub(x, _scaled(m, y, alpha)),
+    "rsub": lambda m, x, y, alpha: m.sub(y, _scaled(m, x, alpha)),
+    "div": lambda m, x, y, rounding=None: None if rounding else m.div(x, y),
+    "fma": lambda m, x, y, z: m.add(m.mul(x, y), z),
+    "neg": lambda m, x: m.mul(x, -1),
+    "reciprocal": lambda m, x: m.div(1, x),
+    "rsqrt": lambda m, x: m.div(1, m.sqrt(x)),
+    "pow": _power,
+    "sign": lambda m, x: m.sub(m.less(0, x), m.less(x, 0)),
+    "sigmoid": lambda m, x: m.div(1, m.add(1, m.exp(m.mul(x, -1)))),
+    "relu": lambda m, x: m.maximum(x, 0),
+    "clamp": _clamp,
+    "clamp_min": lambda m, x, low: m.maximum(x, low),
+    "clamp_max": lambda m, x, high: m.minimum(x, high),
+}
+COMPARISONS: dict[str, Rule] = {
+    "eq": lambda m, x, y: m.equal(x, y),
+    "ne": lambda m, x, y: m.equal(m.equal(x, y), 0),
+    "lt": lambda m, x, y: m.less(x, y),
+    "gt": lambda m, x, y: m.less(y, x),
+    "le": lambda m, x, y: m.at_most(x, y),
+    "ge": lambda m, x, y: m.at_most(y, x),
+    "isnan": lambda m, x: m.equal(m.equal(x, x), 0),
+    "isinf": lambda m, x: m.equal(m.abs(x), math.inf),
+}
+CONNECTIVES: dict[str, Rule] = {
+    "and": partial(_plain, "minimum"),
+    "or": partial(_plain, "maximum"),
+    "not": lambda m, x: m.equal(x, 0),
+}
+LOGIC = {f"{kind}_{name}": rule for kind in ("logical", "bitwise") for name, rule in CONNECTIVES.items()}
+
+
+def float_type(dtype: torch.dtype) -> DType | None:
+    return FLOATS.get(str(dtype).removeprefix("torch."))
+
+
+def rounded(term: Term, dtype: DType) -> Term:
+    return Apply("cast", dtype, (term,))
+
+
+def term_for(node: Node, term_of: Callable[[Node], Term]) -> Term | None:
+    """None if it is no operator that a term can hold. `term_of` gives each of its tensors'."""
+    name, result = name_of(node), value(node)
+    if name not in (*ARITHMETIC, *COMPARISONS, *LOGIC, *nodes.CASTS, "clone"):
+        return None
+    tensors = [value(one) for one in node.all_input_nodes if is_tensor(one)]
+    if not all(float_type(one.dtype) or one.dtype in (torch.bool, torch.int32, torch.int64) for one in tensors):
+        return None
+    given, own = list(private.arguments(node).values()), float_type(result.dtype)
+    if name in (*nodes.CASTS, "clone"):
+        if tensors[0].device != result.device or not (own or nodes.is_widening(node)):
+            return None
+        return rounded(term_of(given[0]), own) if own and not nodes.is_widening(node) else term_of(given[0])
+    if any(isinstance(one, complex) for one in given):
+        return None
+
+    def operands(finish: Callable[[Any], Any] = lambda one: one) -> list[Any]:
+        return [finish(term_of(one) if isinstance(one, Node) else one) for one in given]
+
+    if name in ARITHMETIC:
+        return ARITHMETIC[name](Maths(accumulator(own)), *operands()) if own else None
+    if name in LOGIC:
+        is_logic = all(one.dtype == torch.bool for one in tensors) and all(map(is_tensor, given))
+        return LOGIC[name](Maths(FLOAT32), *operands()) if is_logic else None
+    values = [one.meta["val"] if is_tensor(one) else 1 if isinstance(one, Node) else one for one in given]
+    if not (common := float_type(torch.result_type(values[0], values[-1]))):
+        return None
+    # What is compared must be what PyTorch would have stored.
+    maths = Maths(accumulator(common))
+    return COMPARISONS[name](maths, *operands(lambda one: rounded(maths.term(one), common) if common.size < 4 else one))

@@ -1,0 +1,223 @@
+"""Recognizing a reduction in any of its spellings, and what it would be as one node."""
+
+from collections import Counter
+from collections.abc import Container, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from restride.fuser import nodes, pointwise, private
+from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, broadcast, fresh, placed_ids
+from restride.fuser.cones import Cone, Index, Operand, numbers_read, parts_of, single_index
+from restride.fuser.facts import BY_ELEMENT, PUTS, SCATTERS, Facts
+from restride.fuser.nodes import is_tensor, name_of, same_shape, value
+from restride.ir.arithmetic import INT32_LIMIT, dense_strides
+from restride.ir.dtypes import FLOAT32, FLOAT64
+from restride.ir.terms import Term
+
+REDUCTIONS = {"add": "sum", "multiply": "prod"}
+
+
+class Unfit(Exception):
+    """Why a reduction cannot be one node."""
+
+
+@dataclass
+class Scatter:
+    """`result = base`, and then `result[..., ids, ...]` combines the source's rows."""
+
+    node: Node
+    base: Node | None  # None for zeros
+    source: Node
+    reduce: str
+    include_self: bool
+    given: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Fusion:
+    """The arguments of `ops/fused.py`, as parts of the graph."""
+
+    node: Node
+    cone: Cone
+    term: Term
+    key: Index
+    reduce: str
+    dim: int  # how many of the result's dimensions come before its keys; for a "dot", how many features it keeps
+    spans: Spans  # of the result
+    rows: Axis | None = None  # which is among those, unless it is a "dot"
+    scatter: Scatter | None = None
+    exponentials: Node | None = None  # the sum that makes a softmax of this maximum
+    operands: dict[int, Operand] = field(init=False)
+    neighbours: Index | None = field(init=False)
+    further: dict[Hashable, Index] = field(init=False)
+
+    def __post_init__(self) -> None:
+        """The index with the widest rows is the neighbours'. Any other needs a sort, which narrow rows do not repay."""
+        cone, self.operands = self.cone, {n: self.cone.operands[n] for n in numbers_read(self.term)}
+        widths, indices = _lookups(cone, self.operands)
+        others = [identity for identity, _ in widths.most_common() if identity != cone.identity(self.key)]
+        self.neighbours, self.further = indices[others[0]] if others else None, {}
+        for number, (tensor, lookup) in self.operands.items():
+            if lookup and (identity := cone.identity(lookup.by)) in others[1:]:
+                if cone.is_narrow(tensor):
+                    self.operands[number] = Operand(lookup.result)
+                else:
+                    self.further[identity] = indices[identity]
+
+    @property
+    def sorted(self) -> dict[Hashable, Index]:
+        """The indices that it needs sorts of, the key first."""
+        return {self.cone.identity(self.key): self.key, **self.further}
+
+    @property
+    def needs_float64(self) -> bool:
+        read = [self.node, *(one.tensor.node for one in self.operands.values())]
+        is_computed = any(getattr(part, "dtype", None) == FLOAT64 for part in parts_of(self.term))
+        return is_computed or any(is_tensor(one) and value(one).dtype == torch.float64 for one in read)
+
+    @property
+    def indices(self) -> list[Index]:
+        return [self.key, *(one.lookup.by for one in self.operands.values() if one.lookup)]
+
+
+def scatter_of(node: Node) -> Scatter | None:
+    """If it combines floats through an index."""
+    if name_of(node) not in SCATTERS or not is_tensor(node) or not pointwise.float_type(value(node).dtype):
+        return None
+    given, name = private.arguments(node), name_of(node)
+    source = next(given[key] for key in ("source", "src", "values", "grad_output", "value") if key in given)
+    if not (is_tensor(source) and given.get("accumulate", True)) or (name == "scatter" and "reduce" not in given):
+        return None
+    base, reduce = given.get("self"), given.get("reduce", "sum")
+    base = None if base is None or repr(float(_or_nan(nodes.constant(base)))) == "0.0" else base
+    return Scatter(node, base, source, REDUCTIONS.get(reduce, reduce), given.get("include_self", True), given)
+
+
+def by_index(scatter: Scatter, facts: Facts) -> Fusion:
+    node, given = scatter.node, scatter.given
+    result = value(node)
+    if scatter.reduce == "prod":
+        raise Unfit("it is a product")
+    if any(map(facts.is_written, set(node.all_input_nodes) - {scatter.base})):
+        raise Unfit("the graph overwrites its ids or its source")
+    if given.get("padding_idx", -1) != -1 or given.get("scale_grad_by_freq") or isinstance(given.get("alpha"), Node):
+        raise Unfit("it has an option that no term holds")
+    _require_plain(node, facts)
+
+    by_element = name_of(node) in BY_ELEMENT
+    if name_of(node) in PUTS:
+        if (single := single_index(given["indices"])) is None:
+            raise Unfit("it has several indices")
+        dim, ids = single
+    else:
+        dim, ids = given.get("dim", 0) % result.dim(), given.get("index") or given["indices"]
+    shape, outer = value(ids).shape, fresh(result.shape)
+    if by_element and not same_shape(
+        (*shape[:dim], *shape[dim + 1 :]), (*result.shape[:dim], *result.shape[dim + 1 :])
+    ):
+        raise Unfit("its index covers only some of the features")
+    own = fresh(shape[dim : dim + 1] if by_element else shape)
+    spans = (*outer[:dim], *own, *outer[dim + 1 :])
+    cone = Cone(facts, axes_of(own), axes_of((*outer[:dim], *outer[dim + 1 :])), node)
+    found = placed_ids(ids, spans if by_element else own) if cone.entries and cone.is_local(ids) else None
+    if not (found and cone.has_only_entries(found)):
+        raise Unfit("it does not have one id for each row")
+
+    source = Placed(scatter.source, spans) if by_element else broadcast(scatter.source, spans)
+    term, rows = cone.term(source), Axis(result.shape[dim])
+    maths = pointwise.Maths(FLOAT64 if result.dtype == torch.float64 else FLOAT32)
+    if (alpha := given.get("alpha", 1)) != 1:
+        term = maths.mul(alpha, term)
+    if mask := given.get("mask"):
+        term = maths.where(cone.term(broadcast(mask, spans)), term, 0)
+    key = Index(found, rows.length, wraps=name_of(node) in PUTS)
+    spans = (*outer[:dim], Span((rows,)), *outer[dim + 1 :])
+    return _within_limits(Fusion(node, cone, term, key, scatter.reduce, dim, spans, rows, scatter), facts)
+
+
+def by_features(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) -> Fusion | None:
+    """A sum over the last features of looked-up rows. Any leading dimensions may be the entries'."""
+    if name_of(node) != "sum" or (source := node.all_input_nodes[0]) not in facts.looking_up:
+        return None
+    shape, dims = value(source).shape, private.arguments(node).get("dim")
+    if not (dims and shape and all(pointwise.float_type(value(one).dtype) for one in (node, source))):
+        return None
+    kept = len(shape) - len(dims)
+    if sorted(dim % len(shape) for dim in dims) != list(range(kept, len(shape))):
+        return None
+    for leading in range(1, kept + 1):
+        spans = fresh(shape)
+        cone = Cone(facts, axes_of(spans[:leading]), axes_of(spans[leading:]), node)
+        term = cone.term(Placed(source, spans))
+        widths, indices = _lookups(cone, {n: cone.operands[n] for n in numbers_read(term)})
+        if indices and axes_of(spans[kept:]):
+            _require_plain(node, facts)
+            key = indices[max(widths, key=lambda identity: (widths[identity], identity in sorted_anyway))]
+            fusion = Fusion(node, cone, term, key, "dot", len(axes_of(spans[leading:kept])), spans[:kept])
+            return _within_limits(fusion, facts)
+    return None
+
+
+def maximum_behind(total: Fusion, fusions: Mapping[Node, Fusion]) -> Fusion | None:
+    """If it is a softmax's sum of `exp(x - top[ids])`, the maximum of `x` over the same ids that `top` is."""
+    if not total.scatter or total.scatter.base or total.reduce != "sum" or total.scatter.given.get("alpha", 1) != 1:
+        return None
+    if "mask" in total.scatter.given or name_of(power := _unwidened(total.scatter.source)) != "exp":
+        return None
+    if name_of(shifted := _unwidened(power.all_input_nodes[0])) != "sub" or len(shifted.all_input_nodes) != 2:
+        return None
+    (x, tops), spans = map(_unwidened, shifted.all_input_nodes), list(total.spans)
+    spans[total.dim] = Span(total.cone.entries)
+    if private.arguments(shifted)["alpha"] != 1 or not same_shape(value(tops).shape, (span.length for span in spans)):
+        return None
+    looked_up = total.cone.lookup(Placed(tops, tuple(spans)))
+    top = fusions.get(_unwidened(looked_up.tensor.node)) if looked_up else None
+    if not (top and top.scatter and looked_up and looked_up.lookup) or top.reduce != "amax" or top.exponentials:
+        return None
+    identities = {top.cone.identity(top.key), *map(total.cone.identity, (total.key, looked_up.lookup.by))}
+    is_same = _unwidened(top.scatter.source) is x and same_shape(value(x).shape, value(tops).shape)
+    is_same &= top.dim == total.dim and same_shape(value(top.node).shape, value(total.node).shape)
+    return top if is_same and len(identities) == 1 else None
+
+
+def _lookups(cone: Cone, operands: Mapping[int, Operand]) -> tuple[Counter[Hashable], dict[Hashable, Index]]:
+    """For each index, the bytes that an entry reads through it. It wraps only if every use of it does."""
+    widths: Counter[Hashable] = Counter()
+    indices: dict[Hashable, Index] = {}
+    for tensor, lookup in operands.values():
+        if lookup:
+            identity = cone.identity(lookup.by)
+            widths[identity] += cone.row_bytes(tensor)
+            if identity not in indices or not lookup.by.wraps:
+                indices[identity] = lookup.by
+    return widths, indices
+
+
+def _require_plain(node: Node, facts: Facts) -> None:
+    result = value(node)
+    if not result.dim() or not facts.estimate(result.shape):
+        raise Unfit("its result has no rows")
+    lengths, strides = ([facts.estimate([size]) for size in sizes] for sizes in (result.shape, result.stride()))
+    dense = dense_strides(lengths, range(len(lengths)))
+    if any(length > 1 and own != other for length, own, other in zip(lengths, strides, dense, strict=True)):
+        raise Unfit("its result is not contiguous")
+
+
+def _within_limits(fusion: Fusion, facts: Facts) -> Fusion:
+    sizes = [[axis.length for axis in fusion.cone.entries], *([index.bound] for index in fusion.indices)]
+    if not all(0 < facts.estimate(own) < INT32_LIMIT // 2 for own in sizes):
+        raise Unfit("it has no entries, or too many for 32-bit ids")
+    return fusion
+
+
+def _unwidened(node: Node) -> Node:
+    while nodes.is_widening(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _or_nan(number: float | None) -> float:
+    return float("nan") if number is None else number
