@@ -45,3 +45,14 @@ def test_dtensor_on_two_ranks(tmp_path):
 def test_fsdp_on_one_gpu(tmp_path):
     _, served = torchrun(1, tmp_path, "nccl", "fsdp")
     assert served["calls.json"] >= {"index_select", "cat", "embedding_dense_backward"}
+
+
+@pytest.mark.slow
+def test_compiled_ddp_is_fused(tmp_path):
+    _, served = torchrun(2, tmp_path, "gloo", "compiled_ddp")
+    assert len(served) == 2 and all("gather_reduce_fused" in names for names in served.values())
+
+
+@pytest.mark.gpu
+def test_compiled_fsdp_is_fused(tmp_path):
+    assert "gather_reduce_fused" in torchrun(1, tmp_path, "nccl", "compiled_fsdp")[1]["calls.json"]

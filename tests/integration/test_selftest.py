@@ -14,7 +14,7 @@ from restride.runtime import loader
 from restride.runtime.call import Call
 from restride.selftest import trials
 
-NAMES = [*OPERATORS, "gather_reduce", "groups", "drop-in", "bad index"]
+NAMES = [*OPERATORS, "gather_reduce", "groups", "terms", "drop-in", "bad index"]
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from restride.runtime.call import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # the libraries' own
 
-COMPILED = [name for name in TRAININGS if name.startswith("compiled.")]
+COMPILED = [name for name in TRAININGS if name.startswith(("compiled.", "by_hand."))]
 CHANGING = [name for name in TRAININGS if "batches" in name or name.startswith("bags.")]
 
 

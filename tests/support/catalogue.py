@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 import restride
 from restride.backends.profile import RowTiles, Tile
+from restride.fused import terms
 from restride.integrations.twins import twin
 from restride.ops import OPERATORS
+from restride.selftest.cases import EVERY_OPERATION
 
 aten = torch.ops.aten
 BF16, F32, I32, U8, BOOL = torch.bfloat16, torch.float32, torch.int32, torch.uint8, torch.bool
@@ -433,7 +435,25 @@ def coalesced_product(x, places):
     return torch.sparse_coo_tensor(index, values, (6, 8), is_coalesced=True, check_invariants=False) @ x
 
 
+def term(reduce, dim=0):
+    """A fused node with every operation, and every kind of row."""
+    text = f"{EVERY_OPERATION} #3 mul:float32 cast:bfloat16"
+
+    def function(index, *operands):
+        kept, sizes = terms.sort(index, [9], True), [40, *operands[0].shape[1:]]
+        rows = "neighbour key 0 entry"
+        return terms.fused(kept, index, True, [kept], list(operands), rows, text, None, reduce, False, sizes, dim, F32)
+
+    def build(r, i):
+        return i(9, 40), r(9, 2, 16, dtype=BF16), r(9, 2, 1), r(9, 1, 16), r(40, 1, 1, dtype=BOOL)
+
+    return Call("", function, build, SHORT_CHUNKS)
+
+
 GROUPED = {
+    "term_sum": term("sum"),
+    "term_softmax": term("logsumexp"),
+    "term_dot": term("dot", 1),
     "bag_sums": Call("check_offsets+segment_keys", bags("sum", padding_idx=2), bagged(128, BF16, weighted=True)),
     "bag_means": Call("", bags("mean", padding_idx=2), bagged(5)),
     "bag_maxima": Call("", bags("max", padding_idx=2), bagged(64), SHORT_CHUNKS),

@@ -95,7 +95,7 @@ def assert_near(got, want, roundings=64):
 
 
 def check(function, *args, compiled=None, roundings=64, **options):
-    """It gives eager's dtypes and float64's values, in both passes. Returns it compiled, and the record of its calls."""
+    """It gives eager's dtypes and float64's values, in both passes. Returns it compiled, and its calls' record."""
     compiled, want = compiled or Fused(function, **options), exact_results(function, *args)
     with restride.record() as calls:
         got = results(compiled, *args)

@@ -38,10 +38,27 @@ def ddp():
     data_parallel(nn.parallel.DistributedDataParallel, lambda grad: grad)
 
 
-def fsdp():
+def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
-    data_parallel(lambda model: (fully_shard(model.table), fully_shard(model))[1], lambda grad: grad.full_tensor())
+    fully_shard(model.table)
+    return fully_shard(model)
+
+
+def fsdp():
+    data_parallel(sharded, lambda grad: grad.full_tensor())
+
+
+def compiled(wrap):
+    return lambda model: torch.compile(wrap(model))
+
+
+def compiled_ddp():
+    data_parallel(compiled(nn.parallel.DistributedDataParallel), lambda grad: grad)
+
+
+def compiled_fsdp():
+    data_parallel(compiled(sharded), lambda grad: grad.full_tensor())
 
 
 def dtensor():
@@ -56,10 +73,10 @@ def dtensor():
         want, loss = step(x, index)
         loss.backward()
     for placement in (Shard(0), Shard(1), Replicate()):
-        sharded = distribute_tensor(x.detach(), mesh, [placement]).requires_grad_()
-        got, loss = step(sharded, distribute_tensor(index, mesh, [Replicate()]))
+        spread = distribute_tensor(x.detach(), mesh, [placement]).requires_grad_()
+        got, loss = step(spread, distribute_tensor(index, mesh, [Replicate()]))
         loss.backward()
-        torch.testing.assert_close((got.full_tensor(), sharded.grad.full_tensor()), (want, x.grad))
+        torch.testing.assert_close((got.full_tensor(), spread.grad.full_tensor()), (want, x.grad))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,9 @@ class Public:
 def test_no_other_module_uses_one():
     ours = {"_replace", "_make", "_asdict", "_fields", "_getframe", "_current_frames"}  # which Python documents
     paths = Path(restride.__file__).parent.rglob("*.py")
-    nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    nodes = [
+        (f"{path.parent.name}/{path.name}", node) for path in paths for node in ast.walk(ast.parse(path.read_text()))
+    ]
     ours |= {
         node.attr for _, node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
     }
@@ -45,7 +47,7 @@ def test_no_other_module_uses_one():
         parts += (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
         if any(part.startswith("_") and not part.endswith("__") and part not in ours for part in parts):
             users.add(name)
-    assert users == {"private.py"}
+    assert users == {"runtime/private.py", "fuser/private.py"}
 
 
 def test_this_torch_has_them_all(monkeypatch):

@@ -14,7 +14,7 @@ from torch import Tensor
 from restride.errors import Unsupported
 from restride.fused import reference, steps
 from restride.integrations import serving
-from restride.integrations.graph_operators import library
+from restride.integrations.graph_operators import SERVED, library
 from restride.ir.notation import parsed
 from restride.ir.terms import Apply, Read, Real, Term
 from restride.ops import FUSED, SORT, Operator
@@ -108,6 +108,7 @@ def _define(schema: str, operator: Operator, pytorch: Callable[..., Tensor], fak
     library.define(f"{operator.name}{schema} -> Tensor", tags=[torch.Tag.flexible_layout])
     library.impl(operator.name, partial(_run, operator, pytorch), "CompositeExplicitAutograd")
     torch.library.register_fake(f"restride::{operator.name}", fake, lib=library)
+    SERVED[f"restride::{operator.name}"] = operator, operator.name
     return getattr(torch.ops.restride, operator.name).default
 
 

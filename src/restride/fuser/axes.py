@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from restride.fuser import nodes, private
@@ -98,20 +97,6 @@ def behind_view(placed: Placed) -> Placed | None:
         moved.insert(dim % len(shape), Span())
     moved[dim] = Span(moved[dim].axes, moved[dim].start + start)
     return Placed(source, tuple(moved))
-
-
-def placed_ids(node: Node, spans: Spans) -> Placed | None:
-    """The ids behind any views and widening casts, with only the axes along which they may vary."""
-    if value(node).dtype not in (torch.int32, torch.int64):  # a mask
-        return None
-    placed = Placed(node, spans)
-    while True:
-        source = placed.node.all_input_nodes[0] if nodes.is_widening(placed.node) else None
-        is_cast = source is not None and value(source).dtype in (torch.int32, torch.int64)
-        if (earlier := Placed(source, placed.spans) if source and is_cast else behind_view(placed)) is None:
-            strides = zip(placed.spans, value(placed.node).stride(), strict=True)
-            return Placed(placed.node, tuple(Span() if same(stride, 0) else span for span, stride in strides))
-        placed = earlier
 
 
 def _order(name: str, given: dict[str, Any], rank: int) -> Sequence[int]:

@@ -13,16 +13,18 @@ Its leaves are the term's operands, and have to be stored. So it goes on as far 
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from restride.fuser import nodes, pointwise, private
-from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, behind_view, broadcast, finest, placed_ids
+from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, behind_view, broadcast, finest
 from restride.fuser.facts import SCATTERS, Facts
 from restride.fuser.nodes import Size, is_tensor, name_of, value
 from restride.ir.dtypes import FLOAT32, accumulator
 from restride.ir.terms import Apply, Read, Real, Term
 
 MAX_OPERANDS, MAX_TERM, MAX_DEPTH = 8, 96, 64
+IDS = (torch.int32, torch.int64)  # and not a mask
 EXACT = ("abs", "maximum", "minimum", "equal", "less", "at_most", "where")
 ROUNDED_ONCE = ("add", "sub", "mul", "cast")
 
@@ -86,20 +88,28 @@ class Cone:
             dim, ids = given.get("dim", 0) % value(table).dim(), given.get("index") or given["indices"]
         rank = 1 if name in ("gather", "index_select") else value(ids).dim()
         before, own, after = spans[:dim], spans[dim : dim + rank], spans[dim + rank :]
-        if value(ids).dim() != len(own := spans if name == "gather" else own) or not self.is_local(ids):
+        if value(ids).dim() != len(own := spans if name == "gather" else own):
             return None
-        found = placed_ids(ids, own)
-        if not (found and self.has_only_entries(found)) or set(axes_of((*before, *after))) & set(self.entries):
+        if not (found := self.ids(Placed(ids, own))) or set(axes_of((*before, *after))) & set(self.entries):
             return None
         rows = Axis(value(table).shape[dim])
         index = Index(found, rows.length, wraps=name in ("index", "_unsafe_index"))
         return Operand(Placed(table, (*before, Span((rows,)), *after)), Lookup(index, rows, placed))
 
-    def has_only_entries(self, ids: Placed) -> bool:
-        return bool(ids.axes) and set(ids.axes) <= set(self.entries)
-
-    def is_local(self, node: Node) -> bool:
-        return value(node).device == value(self._root).device
+    def ids(self, placed: Placed) -> Placed | None:
+        """The same ids behind any views and widening casts, if they vary with the entries alone."""
+        if value(placed.node).dtype not in IDS or value(placed.node).device != value(self._root).device:
+            return None
+        while not self._facts.reads_written(node := placed.node):
+            if nodes.is_widening(node) and value(source := node.all_input_nodes[0]).dtype in IDS:
+                placed = Placed(source, placed.spans)
+            elif behind := behind_view(placed):
+                placed = behind
+            else:
+                break
+        strides = zip(placed.spans, value(node).stride(), strict=True)
+        placed = Placed(node, tuple(Span() if nodes.same(stride, 0) else span for span, stride in strides))
+        return placed if placed.axes and set(placed.axes) <= set(self.entries) else None
 
     def identity(self, index: Index) -> Hashable:
         """The same for the indices that one sort can serve, in any cone of the graph."""

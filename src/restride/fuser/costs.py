@@ -23,6 +23,7 @@ CALL, ENTRY = 100 * MIB, 120  # a fused node's launches, and its bookkeeping for
 SORT, SORTED_ENTRY = 250 * MIB, 240
 PYTHON = 4  # times the fixed costs, where there is no fast path
 KEPT_IN_CACHE = 0.2  # what a row costs that was read a moment ago
+NARROW_BYTES = 64  # for each entry, that a node may add to the graph's memory; or else half of its terms
 WIDENING = 8  # for each element of a 16-bit result that is summed in fp32
 SERVED_ENTRIES, CROWDED = 1 << 22, 1024  # from which our scatters are ahead; entries to a bin at which atomics queue
 
@@ -73,12 +74,11 @@ class Costs:
             return "below min_bytes" * (count * self._width(fusion) * value(fusion.node).itemsize < self._min_bytes)
         if scatter and scatter.base and self._facts.is_guessed(axis.length for axis in cone.entries):
             return "it may update only a few rows, since their number depends on values"
-        if scatter and scatter.base is None and _reaches_pytorch(scatter):
+        if scatter and _reaches_pytorch(scatter):  # on stored terms
             return ""
         unstored = sum(self._unstored(fusion, operand) for operand in fusion.operands.values())
-        whole = count * self._width(fusion) * value(fusion.node).itemsize
-        is_too_much = unstored > max(whole // 2, 64 * count)
-        return "a tensor would have to be stored for it" * (is_too_much and not (scatter and _reaches_pytorch(scatter)))
+        allowed = count * max(self._width(fusion) * value(fusion.node).itemsize // 2, NARROW_BYTES)
+        return "a tensor would have to be stored for it" * (unstored > allowed)
 
     def _rival(self, fusion: Fusion) -> float:
         count, width, scatter = self._count(fusion), self._width(fusion), fusion.scatter

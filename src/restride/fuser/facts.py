@@ -21,7 +21,7 @@ INLINED += ("flip", "constant_pad_nd", "slice_scatter", "select_scatter", "induc
 
 OPERATORS = {overload.partition(".")[0]: operator.name for overload, operator in BY_OVERLOAD.items()}
 OPERATORS |= {"index_put": "index_put", "_unsafe_index_put": "index_put", "_unsafe_index": "index"}
-OPERATORS |= {"embedding": "index_select"}
+OPERATORS |= {"_index_put_impl": "index_put", "embedding": "index_select"}
 
 
 class Facts:

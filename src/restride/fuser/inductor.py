@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.fused import terms
 from restride.fuser import private
+from restride.log import logger
 from restride.runtime import files, settings
 from restride.runtime.settings import Settings
 
@@ -41,7 +43,14 @@ def _own_pass() -> tuple[Callable[[Graph], None], object] | None:
 def _run(backend: Backend, active: Settings, graph: Graph) -> None:
     from restride.fuser import graph_pass, warming
 
-    verdicts = graph_pass.fuse(graph, backend, active.operators, active.min_bytes)
+    try:
+        verdicts = graph_pass.fuse(graph, backend, active.operators, active.min_bytes)
+    except Exception as error:  # until its last step, the pass only adds nodes that nothing reads
+        logger.info("the fuser failed", exc_info=True)
+        warnings.warn(
+            f"restride left a compiled graph as it was, since fusing it failed: {error!r}", RuntimeWarning, stacklevel=1
+        )
+        return
     warming.start_compiling(graph)
     if verdicts and detect.is_set(LISTING):
         print("restride: reductions in a compiled graph", *map(_line, verdicts), sep="\n  ", file=sys.stderr)

@@ -19,6 +19,7 @@ SPLITS = ("split", "split_with_sizes")
 VIEWS = (*ALIASES, *RESHAPES, *SPLITS, "expand", "permute", "t", "transpose", "slice", "select")
 LOOKUPS = ("index", "_unsafe_index", "index_select", "embedding", "gather")
 CASTS = ("convert_element_type", "_to_copy")
+PRIMS = ("convert_element_type", "iota", "fma", "inductor_random")  # others share ATen's names, and not its arguments
 FILLS = {"full": "fill_value", "new_full": "fill_value", "full_like": "fill_value", "scalar_tensor": "s"}
 CONSTANTS = {name: n for n, kind in enumerate(("zeros", "ones")) for name in (kind, f"new_{kind}", f"{kind}_like")}
 
@@ -33,8 +34,8 @@ def name_of(node: Any) -> str:
 
 
 def packet_name(target: Any) -> str:
-    is_known = getattr(target, "namespace", "") in ("aten", "prims") and hasattr(target, "overloadpacket")
-    return cast(str, target.overloadpacket.__name__) if is_known else ""
+    name: str = target.overloadpacket.__name__ if hasattr(target, "overloadpacket") else ""
+    return name if name and (target.namespace == "aten" or (target.namespace == "prims" and name in PRIMS)) else ""
 
 
 def is_tensor(node: Any) -> bool:
@@ -55,6 +56,8 @@ def same_shape(one: Iterable[Size], other: Iterable[Size]) -> bool:
 
 
 def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
     return name_of(node) in VIEWS or getattr(node.target, "is_view", False)
 
 

@@ -3,20 +3,22 @@
 from collections import Counter
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from restride.fuser import nodes, pointwise, private
-from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, broadcast, fresh, placed_ids
+from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, broadcast, fresh
 from restride.fuser.cones import Cone, Index, Operand, numbers_read, parts_of, single_index
 from restride.fuser.facts import BY_ELEMENT, PUTS, SCATTERS, Facts
-from restride.fuser.nodes import is_tensor, name_of, same_shape, value
+from restride.fuser.nodes import Size, is_tensor, name_of, same_shape, value
 from restride.ir.arithmetic import INT32_LIMIT, dense_strides
 from restride.ir.dtypes import FLOAT32, FLOAT64
 from restride.ir.terms import Term
 
+MAX_IDS = INT32_LIMIT - 2**16  # as in a sort
 REDUCTIONS = {"add": "sum", "multiply": "prod"}
 
 
@@ -79,6 +81,11 @@ class Fusion:
         return is_computed or any(is_tensor(one) and value(one).dtype == torch.float64 for one in read)
 
     @property
+    def counts(self) -> list[Size]:
+        """Those that must stay below `MAX_IDS`."""
+        return [prod(axis.length for axis in self.cone.entries), *(index.bound for index in self.indices)]
+
+    @property
     def indices(self) -> list[Index]:
         return [self.key, *(one.lookup.by for one in self.operands.values() if one.lookup)]
 
@@ -122,8 +129,7 @@ def by_index(scatter: Scatter, facts: Facts) -> Fusion:
     own = fresh(shape[dim : dim + 1] if by_element else shape)
     spans = (*outer[:dim], *own, *outer[dim + 1 :])
     cone = Cone(facts, axes_of(own), axes_of((*outer[:dim], *outer[dim + 1 :])), node)
-    found = placed_ids(ids, spans if by_element else own) if cone.entries and cone.is_local(ids) else None
-    if not (found and cone.has_only_entries(found)):
+    if not (found := cone.ids(Placed(ids, spans if by_element else own))):
         raise Unfit("it does not have one id for each row")
 
     source = Placed(scatter.source, spans) if by_element else broadcast(scatter.source, spans)
@@ -207,8 +213,7 @@ def _require_plain(node: Node, facts: Facts) -> None:
 
 
 def _within_limits(fusion: Fusion, facts: Facts) -> Fusion:
-    sizes = [[axis.length for axis in fusion.cone.entries], *([index.bound] for index in fusion.indices)]
-    if not all(0 < facts.estimate(own) < INT32_LIMIT // 2 for own in sizes):
+    if not all(0 < facts.estimate([size]) < MAX_IDS for size in fusion.counts):
         raise Unfit("it has no entries, or too many for 32-bit ids")
     return fusion
 

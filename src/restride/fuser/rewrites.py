@@ -13,10 +13,11 @@ from restride.fuser.axes import Placed, axes_of
 from restride.fuser.cones import Cone, Index
 from restride.fuser.facts import Facts
 from restride.fuser.nodes import name_of, value
-from restride.fuser.reductions import Fusion, Scatter
+from restride.fuser.reductions import MAX_IDS, Fusion, Scatter
 from restride.fuser.writer import Writer, aten
 from restride.integrations.twins import aten_overload
 from restride.ir.notation import written
+from restride.runtime.private import holds
 
 IN_PLACE = {
     "scatter": "scatter_.reduce",
@@ -43,6 +44,8 @@ class Rewriter:
 
     def fuse(self, fusion: Fusion) -> None:
         write, cone, scatter, result = Writer(fusion.node, self._facts), fusion.cone, fusion.scatter, value(fusion.node)
+        for count in fusion.counts:
+            holds(count < MAX_IDS)  # a guard, so that a larger call is compiled anew
         kept, *further = (self._sort(fusion, identity, index) for identity, index in fusion.sorted.items())
         kinds = {identity: str(number) for number, identity in enumerate(fusion.further)}
         kinds[cone.identity(fusion.key)] = "key"

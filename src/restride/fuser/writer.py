@@ -26,7 +26,7 @@ class Writer:
         self._place, self._facts = place, facts
         self._meta = {key: one for key, one in place.meta.items() if key not in (*OWN_META, *uninherited)}
 
-    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+    def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
         graph, fake = self._place.graph, self._place.meta["val"]
         with graph.inserting_before(self._place):
             node = graph.call_function(target, args, kwargs)
@@ -81,7 +81,8 @@ class Writer:
         if is_tensor(node) and value(node).device == result.device:
             return node
         dtype = torch.promote_types(result.dtype, torch.float32)
-        return self(aten.mul.Tensor, self(aten.full.default, [], 1, dtype=dtype, device=result.device), node)
+        one = self(aten.full.default, [], 1, dtype=dtype, device=result.device)
+        return self.cast(self(aten.mul.Tensor, one, node), dtype)
 
 
 def _lengths(axes: Iterable[Axis]) -> list[Size]:

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import restride
+from restride.fused import terms
+from restride.ir.notation import ARITIES
 
 aten = torch.ops.aten
 
@@ -22,6 +24,9 @@ AS_IF_LARGE = {
     "min_sorted_bytes": 0,
     "chunk_length": 8,
 }
+EVERY_OPERATION = "0.5:float32 " + " ".join(
+    f"#0 abs:float32 {'#1 #2 '[: 3 * arity - 3]}{name}:float32 add:float32" for name, arity in ARITIES.items()
+)
 
 
 class Variant(NamedTuple):
@@ -183,6 +188,16 @@ def with_gradients(function: Callable[..., Tensor], reduce: str, make: Maker, dt
     result = function(x.requires_grad_(), make.ids(20, make.rows), target, size, weight.requires_grad_(), reduce)
     grads = torch.autograd.grad(result, (x, weight), make.terms(size, make.width).to(dtype))
     return torch.cat([tensor.detach().cpu().flatten() for tensor in (result, *grads)])
+
+
+def every_operation(make: Maker, dtype: torch.dtype) -> Tensor:
+    """A fused node that adds them all up, on operands that each have an index of their own."""
+    tables = [((make.terms(20, make.width).abs() + 1) / 16).to(dtype) for _ in range(3)]
+    kept, further = (terms.sort(make.ids(20, make.rows), [20], False) for _ in range(2))
+    ends, sizes = (kept, make.ids(20, make.rows), False, [further]), [make.rows, make.width]
+    return cast(
+        Tensor, terms.fused(*ends, tables, "neighbour 0 key", EVERY_OPERATION, None, "mean", False, sizes, 0, dtype)
+    )
 
 
 CASES = (

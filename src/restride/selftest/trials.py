@@ -25,7 +25,17 @@ from restride.errors import CompileFailed, Unsupported
 from restride.integrations.force import forced
 from restride.integrations.twins import twin
 from restride.runtime import fast_path, settings
-from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Case, Maker, Variant, over_groups, with_gradients
+from restride.selftest.cases import (
+    AS_IF_LARGE,
+    CASES,
+    VARIANTS,
+    Case,
+    Maker,
+    Variant,
+    every_operation,
+    over_groups,
+    with_gradients,
+)
 
 CPU = torch.device("cpu")
 ROWS, INTERPRETED_ROWS = 4160, 96  # on a device, enough for programs to race
@@ -47,7 +57,7 @@ def trials(backend: Backend, device: torch.device) -> dict[str, Callable[[], Ver
     shared = {"copy_": _copy, "drop-in": _drop_in}
     overridden = {name: partial(_overridden, program, device) for name, program in shared.items()}
     fused = {"gather_reduce": partial(_fused, backend, device), "groups": partial(_groups, backend, device)}
-    return {**operators, **fused, **overridden, "bad index": _bad_index}
+    return {**operators, **fused, "terms": partial(_terms, backend, device), **overridden, "bad index": _bad_index}
 
 
 def _operator(name: str, backend: Backend, device: torch.device) -> Verdict:
@@ -80,6 +90,22 @@ def _groups(backend: Backend, device: torch.device) -> Verdict:
             want = over_groups(Maker(variant, CPU, rows), torch.float64).to(variant.dtype)
         with _as_in(variant, backend):
             _judge(verdict, str(variant), partial(over_groups, Maker(variant, device, rows), variant.dtype), want)
+    return verdict
+
+
+def _terms(backend: Backend, device: torch.device) -> Verdict:
+    """Their functions are approximate, so this asks only that each element be near."""
+    verdict, rows = Verdict(), INTERPRETED_ROWS if backend.is_interpreted else ROWS
+
+    def is_near(variant: Variant, want: Tensor) -> Tensor:
+        got = every_operation(Maker(variant, device, rows), variant.dtype).cpu()
+        return got.double().isclose(want, max(torch.finfo(variant.dtype).eps, 1e-5))
+
+    for variant in (variant for variant in VARIANTS if variant.dtype.is_floating_point):
+        with mock.patch.dict(os.environ, RESTRIDE_DISABLE="1"):
+            want = every_operation(Maker(variant, CPU, rows), torch.float64)
+        with _as_in(variant, backend):
+            _judge(verdict, str(variant), partial(is_near, variant, want), torch.ones_like(want, dtype=torch.bool))
     return verdict
 
 
