@@ -19,7 +19,7 @@ BF16 = torch.bfloat16
 
 def verdicts(function, nodes, edges, width, dtype=torch.float32, min_bytes=None, backend="nvidia"):
     """`function` takes the nodes' rows, the edges' own, and both ends."""
-    with FakeTensorMode():
+    with FakeTensorMode(), torch.fx.traceback.preserve_node_meta():
         ends = (torch.empty(edges, dtype=torch.int64) for _ in range(2))
         arguments = torch.empty(nodes, width, dtype=dtype), torch.empty(edges, width, dtype=dtype), *ends
         graph = make_fx(function, inductors_decompositions())(*arguments).graph
@@ -46,9 +46,9 @@ def by_element(x, own, source, target):
 ARXIV, CORA = (170_000, 2_300_000), (2708, 10_556)
 CASES = {
     "a large graph": (passing, *ARXIV, 256, torch.float32, "fused"),
-    "a small graph": (passing, *CORA, 64, torch.float32, "left: the compiler's own code is as fast"),
+    "a small graph": (passing, *CORA, 64, torch.float32, "left: it would be no faster"),
     "a small graph in 16 bits": (passing, *CORA, 64, BF16, "widened"),
-    "single numbers": (passing, *ARXIV, 1, torch.float32, "left: the compiler's own code is as fast"),
+    "single numbers": (passing, *ARXIV, 1, torch.float32, "left: it would be no faster"),
     "a gain less than the sort": (passing, *ARXIV, 24, torch.float32, "left: it would not repay a sort"),
     "a few rows of a large base": (lambda x, m, s, t: x.index_add(0, t, m), 10**7, 10**5, 128, torch.float32, "left"),
     "the same in 16 bits": (lambda x, m, s, t: x.index_put((t,), m, True), 10**7, 10**5, 128, BF16, "served"),
@@ -61,6 +61,21 @@ CASES = {
     ),
     "a product's result": (lambda x, m, s, t: summed(x, x[s] @ x[:256], t), *ARXIV, 256, torch.float32, "fused"),
     "an id for each element": (by_element, *ARXIV, 16, torch.float32, "served"),
+    "a few bins": (
+        lambda x, m, s, t: x[:, 0].contiguous().index_add(0, t, m[:, 0] * 2),
+        64,
+        10**7,
+        1,
+        torch.float32,
+        "served",
+    ),
+    "along the last axis": (
+        lambda x, m, s, t: x.view(64, -1).index_add(1, t, m.view(64, -1)),
+        *ARXIV,
+        64,
+        torch.float32,
+        "served",
+    ),
     "few of those": (by_element, *CORA, 16, torch.float32, "left"),
 }
 

@@ -94,8 +94,7 @@ def test_a_negative_id_counts_from_the_end_only_where_it_did():
 )
 def test_a_bad_id_raises(check_first):
     def strict(x, edges):
-        messages = x.gather(0, wide(edges[0], x)) * x[:3].gather(0, wide(edges[2], x))
-        return torch.zeros_like(x).scatter_add(0, wide(edges[1], x), messages)
+        return summed(x.index_select(0, edges[0]) * x[:3].gather(0, wide(edges[2], x)), edges[1])
 
     x, compiled = graph()[0].detach(), Fused(strict)
     for row, bad in [(0, NODES), (0, -1), (1, NODES), (1, -1), (1, 2**32), (2, 3)]:
@@ -200,6 +199,14 @@ def test_a_symbolic_number_and_one_on_the_cpu():
     compiled = Fused(scaled, dynamic=True)
     assert_near([compiled(x.detach(), half := torch.tensor(0.5), edges)], [scaled(x, half, edges)])
     assert "[ids]" in compiled.details[0]
+
+
+def test_an_index_add_that_is_not_fused_is_served_as_one():
+    def transposed(x, index):
+        return (x * 2).T.index_add(1, index, x[index].T, alpha=3)
+
+    compiled, calls = check(transposed, graph()[0].detach(), ids(NODES, EDGES))
+    assert compiled.outcomes == ["served"] and calls["index_add"].served == 1
 
 
 LEFT = {

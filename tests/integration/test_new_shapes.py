@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from catalogue import CATALOGUE, FUSED
+from fusing import Fused
 from harness import DEVICE, LAYOUTS, WRITABLE, assert_same, forget_plans, ids, outcome, profile, rand
 from stand_in_driver import driving
 from test_fast_path import asked
@@ -104,6 +105,17 @@ def test_gather_reduce_and_segments_in_both_passes(keeps):
         fused = (lambda x: restride.gather_reduce(x, *given, n)) if m is restride else (lambda x: unfused(x, *ends))
         return with_gradient(fused, whole(n, 8))
 
+    assert not in_turn(call, restride)
+
+
+def test_a_fused_graph_in_both_passes():
+    compiled = Fused(unfused, dynamic=True)
+
+    def call(m, n):
+        ends, layer = [ids(n, n + 4) for _ in range(2)], compiled if m is restride else unfused
+        return with_gradient(lambda x: layer(x, *ends), whole(n, 8))
+
+    call(restride, 12)  # a graph's first run is under a mode that checks custom operators
     assert not in_turn(call, restride)
 
 

@@ -1,5 +1,7 @@
 """A small language model in plain PyTorch, dense or with experts, whose shapes a compiler can hold still."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, one_hot, scaled_dot_product_attention
@@ -43,8 +45,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.before(self.norms[0](x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.after(scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2))
-        mixed: Tensor = self.mixer(self.norms[1](x))
-        return x + mixed
+        return cast(Tensor, x + self.mixer(self.norms[1](x)))
 
 
 def model(words: int, width: int, depth: int, experts: int) -> nn.Module:

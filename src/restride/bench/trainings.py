@@ -211,5 +211,10 @@ TRAININGS: dict[str, Callable[[bool], Training]] = {
     "compiled.experts": _compiled(_bf16(partial(next_words, 8))),
     "compiled.recommender": _compiled(_bf16(clicks)),
 }
-BY_HAND = {"gcn": by_hand.gcn, "gat": by_hand.gat, "plain_bf16": by_hand.plain, "sage_batches": by_hand.sage}
+BY_HAND: dict[str, by_hand.Layer] = {
+    "gcn": by_hand.gcn,
+    "gat": by_hand.gat,
+    "plain_bf16": by_hand.plain,
+    "sage_batches": by_hand.sage,
+}
 TRAININGS |= {f"by_hand.{name}": _by_hand(TRAININGS[f"compiled.{name}"], layer) for name, layer in BY_HAND.items()}

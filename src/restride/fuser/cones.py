@@ -93,7 +93,7 @@ class Cone:
         if not (found := self.ids(Placed(ids, own))) or set(axes_of((*before, *after))) & set(self.entries):
             return None
         rows = Axis(value(table).shape[dim])
-        index = Index(found, rows.length, wraps=name in ("index", "_unsafe_index"))
+        index = Index(found, rows.length, nodes.wraps(node))
         return Operand(Placed(table, (*before, Span((rows,)), *after)), Lookup(index, rows, placed))
 
     def ids(self, placed: Placed) -> Placed | None:

@@ -6,6 +6,7 @@ a large copy moves in the same time, and sizes are those of the call that is bei
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from math import inf
 from typing import Literal
 
 import torch
@@ -13,19 +14,20 @@ import torch
 from restride.backends.profile import MIB, Backend
 from restride.fuser.cones import Operand
 from restride.fuser.facts import BY_ELEMENT, PUTS, Facts
-from restride.fuser.nodes import name_of, value
+from restride.fuser.nodes import name_of, origin_of, value
 from restride.fuser.reductions import Fusion, Scatter
 
 Route = Literal["left", "widened", "served"]
 
 ATOMIC, LEAST_ATOMIC = 14, 64  # for each element, and for each row however narrow
-CALL, ENTRY = 100 * MIB, 120  # a fused node's launches, and its bookkeeping for each entry
+QUEUED = 7500  # an atomic that waits for the one before it, on the same sector
+CALL, ENTRY = 100 * MIB, 120  # a node's launches, and its bookkeeping for each entry
 SORT, SORTED_ENTRY = 250 * MIB, 240
 PYTHON = 4  # times the fixed costs, where there is no fast path
 KEPT_IN_CACHE = 0.2  # what a row costs that was read a moment ago
 NARROW_BYTES = 64  # for each entry, that a node may add to the graph's memory; or else half of its terms
 WIDENING = 8  # for each element of a 16-bit result that is summed in fp32
-SERVED_ENTRIES, CROWDED = 1 << 22, 1024  # from which our scatters are ahead; entries to a bin at which atomics queue
+SERVED = 0.6  # our scatter's share of the atomics' cost, on terms that are stored
 
 
 class Costs:
@@ -43,7 +45,7 @@ class Costs:
             if (gain := self._rival(fusion) - self._own(fusion) - len(further) * self._sort(fusion)) > 0:
                 gains[key] += gain
             else:
-                found[fusion] = "the compiler's own code is as fast"
+                found[fusion] = "it would be no faster"
         for fusion in [fusion for fusion, refusal in found.items() if not refusal and self._min_bytes is None]:
             if gains[next(iter(fusion.sorted))] < self._sort(fusion):
                 found[fusion] = "it would not repay a sort of its ids"
@@ -53,20 +55,35 @@ class Costs:
         """For one that is not fused. A 16-bit sum must not be left to atomics, which would round at every step."""
         if _reaches_pytorch(scatter):
             return "left"
-        facts, result = self._facts, value(scatter.node)
-        entries, bins = facts.estimate(value(scatter.source).shape), facts.estimate(result.shape)
-        is_ahead = facts.is_stored(scatter.source) or entries >= CROWDED * bins
-        # Our `index_put` has to repeat, and so sorts.
-        if name_of(scatter.node) in BY_ELEMENT and self._is_large(entries * result.itemsize, entries, is_ahead):
-            return "served"
-        if result.itemsize >= 4:
-            return "left"
+        result = value(scatter.node)
+        entries, bins = self._facts.estimate(value(scatter.source).shape), self._facts.estimate(result.shape)
+        if self._min_bytes is None:
+            is_ahead = self._served(scatter) < self._atomics(scatter)
+        else:
+            is_ahead = self._served(scatter) < inf and entries * result.itemsize >= self._min_bytes
+        if is_ahead or result.itemsize >= 4:
+            return "served" if is_ahead else "left"
         return "widened" if WIDENING * bins <= SORT * self._host + ATOMIC * entries else "served"
 
-    def _is_large(self, nbytes: int, entries: int, is_ahead: bool) -> bool:
-        if self._min_bytes is None:
-            return is_ahead and entries >= SERVED_ENTRIES * self._host
-        return nbytes >= self._min_bytes
+    def _atomics(self, scatter: Scatter, queue: bool = True) -> float:
+        """They `queue` where the result has few sectors, even if the ids are spread evenly."""
+        result, estimate = value(scatter.node), self._facts.estimate
+        entries, row = estimate(value(scatter.source).shape), max(estimate(result.shape[scatter.dim + 1 :]), 1)
+        if name_of(scatter.node) in BY_ELEMENT and scatter.ids and estimate(value(scatter.ids).stride()[-1:]):
+            row = 1
+        per_sector = max(self._backend.hardware.sector_bytes // (row * result.itemsize), 1)
+        waiting = QUEUED * per_sector * entries / max(estimate(result.shape), 1)
+        return max(entries * max(ATOMIC, LEAST_ATOMIC / row), waiting * queue)
+
+    def _served(self, scatter: Scatter) -> float:
+        """Our `index_put` has to repeat, and so always sorts. It is no gain."""
+        if not (name_of(scatter.node) in BY_ELEMENT or origin_of(scatter.node) == "index_add"):
+            return inf
+        source, facts = value(scatter.source), self._facts
+        stored = 0 if facts.is_stored(scatter.source) else 2 * facts.estimate(source.shape) * source.itemsize
+        is_too_much = stored > 2 * NARROW_BYTES * facts.estimate(source.shape[: scatter.dim + 1])
+        own = 2 * CALL * self._host + SERVED * self._atomics(scatter, queue=False) + 2 * stored
+        return inf if is_too_much and self._min_bytes is None else own
 
     def _refusal(self, fusion: Fusion) -> str:
         cone, scatter, count = fusion.cone, fusion.scatter, self._count(fusion)
@@ -74,17 +91,26 @@ class Costs:
             return "below min_bytes" * (count * self._width(fusion) * value(fusion.node).itemsize < self._min_bytes)
         if scatter and scatter.base and self._facts.is_guessed(axis.length for axis in cone.entries):
             return "it may update only a few rows, since their number depends on values"
+        if scatter and self._is_along_fibers(scatter):
+            return "its index runs along the contiguous axis"
         if scatter and _reaches_pytorch(scatter):  # on stored terms
             return ""
         unstored = sum(self._unstored(fusion, operand) for operand in fusion.operands.values())
         allowed = count * max(self._width(fusion) * value(fusion.node).itemsize // 2, NARROW_BYTES)
         return "a tensor would have to be stored for it" * (unstored > allowed)
 
+    def _is_along_fibers(self, scatter: Scatter) -> bool:
+        result = value(scatter.node)
+        fibers, row = (
+            self._facts.estimate(own) for own in (result.shape[: scatter.dim], result.shape[scatter.dim + 1 :])
+        )
+        return fibers > 1 and row * result.itemsize < self._backend.hardware.sector_bytes
+
     def _rival(self, fusion: Fusion) -> float:
         count, width, scatter = self._count(fusion), self._width(fusion), fusion.scatter
         if not scatter:
             return count * sum(self._row(fusion, operand, in_order=False) for operand in fusion.operands.values())
-        result, atomics = value(fusion.node), count * max(ATOMIC * width, LEAST_ATOMIC)
+        result, atomics = value(fusion.node), self._atomics(scatter, queue=not _reaches_pytorch(scatter))
         bins = self._facts.estimate(result.shape)
         if _reaches_pytorch(scatter):  # which is ours too, but on stored terms, and with a sort of its own
             stored = 0 if self._facts.is_stored(scatter.source) else count * width * result.itemsize
@@ -93,7 +119,7 @@ class Costs:
             alone = sorted_alone if torch.are_deterministic_algorithms_enabled() else min(sorted_alone, on_atomics)
             return stored + alone + atomics * bool(fusion.exponentials)
         widening = min(WIDENING * bins, self._sort(fusion) + CALL * self._host) if result.itemsize < 4 else 0
-        return atomics + widening + (0 if scatter.base else bins * result.itemsize)
+        return min(atomics + widening, self._served(scatter)) + (0 if scatter.base else bins * result.itemsize)
 
     def _own(self, fusion: Fusion) -> float:
         operands, result = fusion.operands.values(), value(fusion.node)

@@ -45,11 +45,11 @@ class Facts:
                 self._add_sizes(node)
 
     def is_wanted(self, node: Node) -> bool:
-        """Whether the user's own call, which may have been decomposed since, is of an operator that we are to serve."""
-        name = nodes.packet_name(node.meta.get("original_aten")) or name_of(node)
-        if name_of(node) == MASKED_PUT and name != "embedding_dense_backward":  # whose masked ids may be anything
+        """Whether it comes from an operator that we are to serve."""
+        origin = nodes.origin_of(node)
+        if name_of(node) == MASKED_PUT and origin != "embedding_dense_backward":  # its masked ids may be anything
             return False
-        return OPERATORS.get(name) in self._operators
+        return OPERATORS.get(origin) in self._operators
 
     def is_written(self, node: Node) -> bool:
         return bool(self._written) and viewed(node) in self._written

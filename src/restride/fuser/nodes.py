@@ -33,6 +33,17 @@ def name_of(node: Any) -> str:
     return packet_name(node.target)
 
 
+def origin_of(node: Node) -> str:
+    """The name of the operator that the program called, which may have been decomposed since."""
+    return packet_name(node.meta.get("original_aten")) or name_of(node)
+
+
+def wraps(node: Node) -> bool:
+    """Whether a negative id counts from the end. Two operators that refuse one are decomposed into indexing."""
+    is_indexing = name_of(node) in ("index", "_unsafe_index") or "index_put" in name_of(node)
+    return is_indexing and origin_of(node) not in ("index_select", "index_add")
+
+
 def packet_name(target: Any) -> str:
     name: str = target.overloadpacket.__name__ if hasattr(target, "overloadpacket") else ""
     return name if name and (target.namespace == "aten" or (target.namespace == "prims" and name in PRIMS)) else ""

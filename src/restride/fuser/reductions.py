@@ -32,10 +32,12 @@ class Scatter:
 
     node: Node
     base: Node | None  # None for zeros
+    dim: int  # the last that is indexed
+    ids: Node | None  # None for several
     source: Node
     reduce: str
     include_self: bool
-    given: dict[str, Any]
+    given: dict[str, Any]  # the operator's arguments
 
 
 @dataclass(eq=False)
@@ -98,9 +100,14 @@ def scatter_of(node: Node) -> Scatter | None:
     source = next(given[key] for key in ("source", "src", "values", "grad_output", "value") if key in given)
     if not (is_tensor(source) and given.get("accumulate", True)) or (name == "scatter" and "reduce" not in given):
         return None
-    base, reduce = given.get("self"), given.get("reduce", "sum")
-    base = None if base is None or repr(float(_or_nan(nodes.constant(base)))) == "0.0" else base
-    return Scatter(node, base, source, REDUCTIONS.get(reduce, reduce), given.get("include_self", True), given)
+    if (base := given.get("self")) and repr(nodes.constant(base)) in ("0", "0.0", "False"):  # and not -0.0
+        base = None
+    if name in PUTS:
+        dim, ids = single_index(given["indices"]) or (len(given["indices"]) - 1, None)
+    else:
+        dim, ids = given.get("dim", 0) % max(value(node).dim(), 1), given.get("index") or given["indices"]
+    reduce = given.get("reduce", "sum")
+    return Scatter(node, base, dim, ids, source, REDUCTIONS.get(reduce, reduce), given.get("include_self", True), given)
 
 
 def by_index(scatter: Scatter, facts: Facts) -> Fusion:
@@ -114,17 +121,11 @@ def by_index(scatter: Scatter, facts: Facts) -> Fusion:
         raise Unfit("it has an option that no term holds")
     _require_plain(node, facts)
 
-    by_element = name_of(node) in BY_ELEMENT
-    if name_of(node) in PUTS:
-        if (single := single_index(given["indices"])) is None:
-            raise Unfit("it has several indices")
-        dim, ids = single
-    else:
-        dim, ids = given.get("dim", 0) % result.dim(), given.get("index") or given["indices"]
+    if (ids := scatter.ids) is None:
+        raise Unfit("it has several indices")
+    dim, by_element = scatter.dim, name_of(node) in BY_ELEMENT
     shape, outer = value(ids).shape, fresh(result.shape)
-    if by_element and not same_shape(
-        (*shape[:dim], *shape[dim + 1 :]), (*result.shape[:dim], *result.shape[dim + 1 :])
-    ):
+    if by_element and not same_shape(*((*own[:dim], *own[dim + 1 :]) for own in (shape, result.shape))):
         raise Unfit("its index covers only some of the features")
     own = fresh(shape[dim : dim + 1] if by_element else shape)
     spans = (*outer[:dim], *own, *outer[dim + 1 :])
@@ -139,7 +140,7 @@ def by_index(scatter: Scatter, facts: Facts) -> Fusion:
         term = maths.mul(alpha, term)
     if mask := given.get("mask"):
         term = maths.where(cone.term(broadcast(mask, spans)), term, 0)
-    key = Index(found, rows.length, wraps=name_of(node) in PUTS)
+    key = Index(found, rows.length, nodes.wraps(node))
     spans = (*outer[:dim], Span((rows,)), *outer[dim + 1 :])
     return _within_limits(Fusion(node, cone, term, key, scatter.reduce, dim, spans, rows, scatter), facts)
 
@@ -186,6 +187,7 @@ def maximum_behind(total: Fusion, fusions: Mapping[Node, Fusion]) -> Fusion | No
     identities = {top.cone.identity(top.key), *map(total.cone.identity, (total.key, looked_up.lookup.by))}
     is_same = _unwidened(top.scatter.source) is x and same_shape(value(x).shape, value(tops).shape)
     is_same &= top.dim == total.dim and same_shape(value(top.node).shape, value(total.node).shape)
+    is_same &= value(total.node).itemsize <= max(value(top.node).itemsize, 4)
     return top if is_same and len(identities) == 1 else None
 
 
@@ -222,7 +224,3 @@ def _unwidened(node: Node) -> Node:
     while nodes.is_widening(node):
         node = node.all_input_nodes[0]
     return node
-
-
-def _or_nan(number: float | None) -> float:
-    return float("nan") if number is None else number

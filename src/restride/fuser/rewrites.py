@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,7 +11,7 @@ from restride.fuser import private
 from restride.fuser.axes import Placed, axes_of
 from restride.fuser.cones import Cone, Index
 from restride.fuser.facts import Facts
-from restride.fuser.nodes import name_of, value
+from restride.fuser.nodes import name_of, origin_of, value
 from restride.fuser.reductions import MAX_IDS, Fusion, Scatter
 from restride.fuser.writer import Writer, aten
 from restride.integrations.twins import aten_overload
@@ -88,8 +87,13 @@ class Rewriter:
     def serve(self, scatter: Scatter) -> None:
         """In place, wherever the compiler finds the base free: a large one must not be copied for a few rows."""
         write, node = Writer(scatter.node, self._facts), scatter.node
-        served = aten_overload(f"served_{IN_PLACE[name_of(node)]}", "restride")
-        given: dict[str, Any] = scatter.given | ({"unsafe": False} if "accumulate" in scatter.given else {})
+        overload, given = IN_PLACE[name_of(node)], scatter.given
+        if origin_of(node) == "index_add":
+            overload, base = "index_add_", given["self"]
+            given = {"self": base, "dim": scatter.dim, "index": scatter.ids, "source": scatter.source, "alpha": 1}
+        elif "accumulate" in given:
+            given = given | {"unsafe": False}
+        served = aten_overload(f"served_{overload}", "restride")
         self.replacements[node] = write(operator.getitem, write(private.on_a_copy(), served, **given), 1)
 
     def _sort(self, fusion: Fusion, identity: Hashable, index: Index) -> Node:

@@ -35,8 +35,8 @@ class Writer:
             node.meta.update(self._meta, val=target(*args, **kwargs))
         return node
 
-    def size(self, *factors: Size) -> int | Node:
-        """Their product."""
+    def size(self, *factors: Size) -> Any:
+        """Their product, as a number or a node."""
         sizes: list[Any] = [self._size(factor) for factor in factors] or [1]
         return reduce(lambda a, b: self(operator.mul, a, b) if Node in (type(a), type(b)) else a * b, sizes)
 
