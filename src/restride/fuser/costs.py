@@ -14,7 +14,7 @@ import torch
 from restride.backends.profile import MIB, Backend
 from restride.fuser.cones import Operand
 from restride.fuser.facts import BY_ELEMENT, PUTS, Facts
-from restride.fuser.nodes import name_of, origin_of, value
+from restride.fuser.nodes import name_of, value
 from restride.fuser.reductions import Fusion, Scatter
 
 Route = Literal["left", "widened", "served"]
@@ -77,7 +77,7 @@ class Costs:
 
     def _served(self, scatter: Scatter) -> float:
         """Our `index_put` has to repeat, and so always sorts. It is no gain."""
-        if not (name_of(scatter.node) in BY_ELEMENT or origin_of(scatter.node) == "index_add"):
+        if not (name_of(scatter.node) in BY_ELEMENT or scatter.is_index_add):
             return inf
         source, facts = value(scatter.source), self._facts
         stored = 0 if facts.is_stored(scatter.source) else 2 * facts.estimate(source.shape) * source.itemsize

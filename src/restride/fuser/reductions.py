@@ -39,6 +39,16 @@ class Scatter:
     include_self: bool
     given: dict[str, Any]  # the operator's arguments
 
+    @property
+    def is_index_add(self) -> bool:
+        """Whether it was decomposed from one that these arguments spell again."""
+        if nodes.origin_of(self.node) != "index_add" or self.ids is None:
+            return False
+        shape = value(self.node).shape
+        return same_shape(
+            value(self.source).shape, (*shape[: self.dim], *value(self.ids).shape, *shape[self.dim + 1 :])
+        )
+
 
 @dataclass(eq=False)
 class Fusion:

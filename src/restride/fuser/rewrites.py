@@ -11,7 +11,7 @@ from restride.fuser import private
 from restride.fuser.axes import Placed, axes_of
 from restride.fuser.cones import Cone, Index
 from restride.fuser.facts import Facts
-from restride.fuser.nodes import name_of, origin_of, value
+from restride.fuser.nodes import name_of, value
 from restride.fuser.reductions import MAX_IDS, Fusion, Scatter
 from restride.fuser.writer import Writer, aten
 from restride.integrations.twins import aten_overload
@@ -88,7 +88,7 @@ class Rewriter:
         """In place, wherever the compiler finds the base free: a large one must not be copied for a few rows."""
         write, node = Writer(scatter.node, self._facts), scatter.node
         overload, given = IN_PLACE[name_of(node)], scatter.given
-        if origin_of(node) == "index_add":
+        if scatter.is_index_add:
             overload, base = "index_add_", given["self"]
             given = {"self": base, "dim": scatter.dim, "index": scatter.ids, "source": scatter.source, "alpha": 1}
         elif "accumulate" in given:
