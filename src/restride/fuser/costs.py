@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from restride.backends.profile import MIB, Backend
-from restride.fuser.cones import Operand
+from restride.fuser.cones import IDS, Operand
 from restride.fuser.facts import BY_ELEMENT, PUTS, Facts
 from restride.fuser.nodes import name_of, value
 from restride.fuser.reductions import Fusion, Scatter
@@ -159,5 +159,8 @@ class Costs:
 
 def _reaches_pytorch(scatter: Scatter) -> bool:
     """Whether the compiled graph would call the operator itself, which the drop-in then serves."""
-    is_lowered = name_of(scatter.node) in (*PUTS, *BY_ELEMENT)
-    return not is_lowered or scatter.reduce != "sum" or torch.are_deterministic_algorithms_enabled()
+    if name_of(scatter.node) in PUTS:
+        is_lowered = all(value(one).dtype in IDS for one in scatter.given["indices"] if one)
+    else:
+        is_lowered = name_of(scatter.node) in BY_ELEMENT and scatter.reduce == "sum"
+    return not is_lowered or torch.are_deterministic_algorithms_enabled()

@@ -8,7 +8,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 from torch.fx import Graph
 
 from restride.backends import detect
@@ -57,13 +56,11 @@ def _run(backend: Backend, active: Settings, graph: Graph) -> None:
 
 
 def _line(verdict: "Verdict") -> str:
-    places = re.findall(r'File "(.+)", line (\d+)', verdict.node.meta.get("stack_trace") or "")
-    places = [
-        f"{Path(path).name}:{line}"
-        for path, line in places
-        if not path.startswith(str(Path(torch.__file__).parent) + "/")
-    ]
-    return f"{verdict.outcome:<8} {verdict.node.name}{''.join(f' ({one})' for one in places[-1:])}: {verdict.detail}"
+    """With the user's innermost line, if it was traced, and else a library's."""
+    frames = re.findall(r'File "(.+)", line (\d+)', verdict.node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if "-packages/" not in frame[0]] or frames
+    place = "".join(f" ({Path(path).name}:{line})" for path, line in frames[-1:])
+    return f"{verdict.outcome:<8} {verdict.node.name}{place}: {verdict.detail}"
 
 
 @cache
