@@ -115,7 +115,7 @@ def run(seed):
     TALLY.update(drawn=1, served=1)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("seed", range(PROGRAMS * len(SEEDS)))
 def test_a_drawn_program(seed):
     run(seed)

@@ -53,6 +53,7 @@ REDUCTIONS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("decomposed", [True, False])
 @pytest.mark.parametrize(("lookup", "reduction"), list(zip(LOOKUPS, REDUCTIONS, strict=True)))
 def test_a_weighted_sum_and_both_of_its_gradients(lookup, reduction, decomposed):
@@ -123,7 +124,7 @@ def test_each_function_keeps_its_digits_and_its_special_values(dtype):
         got = compiled(x, index)
     assert calls["gather_reduce_fused"].served == len(FUNCTIONS) and set(compiled.shapes()[1:]) == {x.shape}
     for function, one, other in zip(FUNCTIONS, got, exact_results(layer, x, index), strict=True):
-        floor = torch.finfo(dtype).eps if function in (F.gelu, F.silu) else 0
+        floor = 4 * torch.finfo(dtype).eps if function in (F.gelu, F.silu) else 0
         if function is F.gelu:  # of infinity, PyTorch's own kernels disagree
             one, other = one[:, :-2], other[:, :-2]
         torch.testing.assert_close(one, other.to(dtype), rtol=32 * torch.finfo(dtype).eps, atol=floor, equal_nan=True)

@@ -28,6 +28,10 @@ def with_bad_ids(name, entry):
         arguments = entry.arguments()
         arguments[-1 if name.startswith("segment_") else 2][:3] = torch.tensor([2**32, -1, 41])
         yield arguments
+    if name.startswith("term_"):
+        arguments = entry.arguments()
+        arguments[0][:3] = torch.tensor([9, -10, 2**32])
+        yield arguments
 
 
 def run_entries(part):

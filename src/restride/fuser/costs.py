@@ -108,8 +108,9 @@ class Costs:
 
     def _rival(self, fusion: Fusion) -> float:
         count, width, scatter = self._count(fusion), self._width(fusion), fusion.scatter
+        rows = sorted(self._row(fusion, operand, in_order=False) for operand in fusion.operands.values())
         if not scatter:
-            return count * sum(self._row(fusion, operand, in_order=False) for operand in fusion.operands.values())
+            return count * sum(rows)
         result, atomics = value(fusion.node), self._atomics(scatter, queue=not _reaches_pytorch(scatter))
         bins = self._facts.estimate(result.shape)
         if _reaches_pytorch(scatter):  # which is ours too, but on stored terms, and with a sort of its own
@@ -119,7 +120,8 @@ class Costs:
             alone = sorted_alone if torch.are_deterministic_algorithms_enabled() else min(sorted_alone, on_atomics)
             return stored + alone + atomics * bool(fusion.exponentials)
         widening = min(WIDENING * bins, self._sort(fusion) + CALL * self._host) if result.itemsize < 4 else 0
-        return min(atomics + widening, self._served(scatter)) + (0 if scatter.base else bins * result.itemsize)
+        reading, filling = count * sum(rows[:-1]), 0 if scatter.base else bins * result.itemsize  # atomics hide one row
+        return min(atomics + widening, self._served(scatter)) + reading + filling
 
     def _own(self, fusion: Fusion) -> float:
         operands, result = fusion.operands.values(), value(fusion.node)
