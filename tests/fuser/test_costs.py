@@ -49,7 +49,7 @@ CASES = {
     "a small graph": (passing, *CORA, 64, torch.float32, "left: it would be no faster"),
     "a small graph in 16 bits": (passing, *CORA, 64, BF16, "widened"),
     "single numbers": (passing, *ARXIV, 1, torch.float32, "left: it would be no faster"),
-    "a gain less than the sort": (passing, *ARXIV, 24, torch.float32, "left: it would not repay a sort"),
+    "a gain less than the sort": (passing, *ARXIV, 32, torch.float32, "left: it would not repay a sort"),
     "a few rows of a large base": (lambda x, m, s, t: x.index_add(0, t, m), 10**7, 10**5, 128, torch.float32, "left"),
     "the same in 16 bits": (lambda x, m, s, t: x.index_put((t,), m, True), 10**7, 10**5, 128, BF16, "served"),
     "a message that no term holds": (
@@ -89,11 +89,11 @@ def test_the_verdict(name):
 
 def test_layers_share_the_price_of_a_sort():
     def layers(x, own, source, target):
-        for _ in range(4):
+        for _ in range(12):
             x = passing(x, own, source, target)
         return x
 
-    assert [verdict[:5] for verdict in verdicts(layers, *ARXIV, 24)] == ["fused"] * 4
+    assert [verdict[:5] for verdict in verdicts(layers, *ARXIV, 32)] == ["fused"] * 12
 
 
 def test_plain_copies_and_writes_are_not_ours():

@@ -1,7 +1,7 @@
 """The cost rule: which reductions beat a compiler's own code, once their sorts are paid for.
 
 That code is one kernel with the whole cone in it, which ends in an atomic for each element. Costs are in the bytes that
-a large copy moves in the same time, and sizes are those of the call that is being traced.
+a large copy moves in the same time, as measured on an H200, and sizes are those of the call that is being traced.
 """
 
 from collections import defaultdict
@@ -19,12 +19,12 @@ from restride.fuser.reductions import Fusion, Scatter
 
 Route = Literal["left", "widened", "served"]
 
-ATOMIC, LEAST_ATOMIC = 14, 64  # for each element, and for each row however narrow
+ATOMIC, CACHED_ATOMIC, LEAST_ATOMIC = 12, 8, 90  # an element; one of a result that the cache holds; a row, at least
 QUEUED = 7500  # an atomic that waits for the one before it, on the same sector
-CALL, ENTRY = 100 * MIB, 120  # a node's launches, and its bookkeeping for each entry
+CALL, ENTRY, KEY = 100 * MIB, 120, 250  # a node's launches, and its bookkeeping for each entry and each key
 SORT, SORTED_ENTRY = 250 * MIB, 240
 PYTHON = 4  # times the fixed costs, where there is no fast path
-KEPT_IN_CACHE = 0.2  # what a row costs that was read a moment ago
+CACHED, REREAD = 0.4, 0.2  # what a row costs from the cache, and one that the entry before has just read
 NARROW_BYTES = 64  # for each entry, that a node may add to the graph's memory; or else half of its terms
 WIDENING = 8  # for each element of a 16-bit result that is summed in fp32
 SERVED = 0.6  # our scatter's share of the atomics' cost, on terms that are stored
@@ -72,8 +72,10 @@ class Costs:
         if name_of(scatter.node) in BY_ELEMENT and scatter.ids and estimate(value(scatter.ids).stride()[-1:]):
             row = 1
         per_sector = max(self._backend.hardware.sector_bytes // (row * result.itemsize), 1)
-        waiting = QUEUED * per_sector * entries / max(estimate(result.shape), 1)
-        return max(entries * max(ATOMIC, LEAST_ATOMIC / row), waiting * queue)
+        bins = max(estimate(result.shape), 1)
+        each = CACHED_ATOMIC if bins * result.itemsize <= self._backend.cache_bytes else ATOMIC
+        spread = entries * max(each, LEAST_ATOMIC / row) + 2 * min(entries, bins) * result.itemsize
+        return max(spread, queue * QUEUED * per_sector * entries / bins)
 
     def _served(self, scatter: Scatter) -> float:
         """Our `index_put` has to repeat, and so always sorts. It is no gain."""
@@ -118,7 +120,8 @@ class Costs:
             sorted_alone = self._sort(fusion) + self._own(fusion) + stored
             on_atomics = CALL * self._host + atomics + 3 * bins * result.itemsize
             alone = sorted_alone if torch.are_deterministic_algorithms_enabled() else min(sorted_alone, on_atomics)
-            return stored + alone + atomics * bool(fusion.exponentials)
+            reading = count * sum(rows) * bool(stored)
+            return reading + stored + alone + (reading + atomics) * bool(fusion.exponentials)
         widening = min(WIDENING * bins, self._sort(fusion) + CALL * self._host) if result.itemsize < 4 else 0
         reading, filling = count * sum(rows[:-1]), 0 if scatter.base else bins * result.itemsize  # atomics hide one row
         return min(atomics + widening, self._served(scatter)) + reading + filling
@@ -129,6 +132,7 @@ class Costs:
         passes = 0 if not fusion.scatter else 2 if fusion.scatter.base else 1
         stored = sum(self._unstored(fusion, operand) for operand in operands)
         written = passes * self._facts.estimate(result.shape) * result.itemsize
+        written += KEY * self._facts.estimate([fusion.key.bound]) * bool(passes)
         return CALL * self._host + self._count(fusion) * (ENTRY + rows) + stored + written
 
     def _sort(self, fusion: Fusion) -> int:
@@ -140,9 +144,11 @@ class Costs:
         nbytes = max(cone.row_bytes(tensor), self._backend.hardware.sector_bytes)
         if not lookup:
             return nbytes * cone.has_entries(tensor)
-        is_key = in_order and cone.identity(lookup.by) == cone.identity(fusion.key)
-        fits = nbytes * self._facts.estimate([lookup.rows.length]) <= self._backend.cache_bytes
-        return nbytes * (KEPT_IN_CACHE if is_key or fits else 1)
+        rows = self._facts.estimate([lookup.rows.length])
+        share = max(1 - self._backend.cache_bytes / (rows * nbytes), CACHED)
+        if in_order and cone.identity(lookup.by) == cone.identity(fusion.key):
+            share = min(share, max(rows / self._count(fusion), REREAD))
+        return nbytes * share
 
     def _unstored(self, fusion: Fusion, operand: Operand) -> int:
         """The bytes of it that the compiler would have worked out as it went."""
