@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from fusing import inductors_decompositions
 from test_spellings import wide
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from restride.backends import shipped
@@ -17,17 +16,13 @@ from restride.runtime.settings import BY_DEFAULT
 BF16 = torch.bfloat16
 
 
-def verdicts(function, nodes, edges, width, dtype=torch.float32, min_bytes=None, backend="nvidia"):
+def verdicts(function, nodes, edges, width, dtype=torch.float32, min_bytes=None, backend="nvidia", mode="fake"):
     """`function` takes the nodes' rows, the edges' own, and both ends."""
-    with FakeTensorMode(), torch.fx.traceback.preserve_node_meta():
-        ends = (torch.empty(edges, dtype=torch.int64) for _ in range(2))
-        arguments = torch.empty(nodes, width, dtype=dtype), torch.empty(edges, width, dtype=dtype), *ends
-        graph = make_fx(function, inductors_decompositions())(*arguments).graph
+    ends = (torch.empty(edges, dtype=torch.int64, device="meta") for _ in range(2))
+    arguments = *(torch.empty(rows, width, dtype=dtype, device="meta") for rows in (nodes, edges)), *ends
+    with torch.fx.traceback.preserve_node_meta():
+        graph = make_fx(function, inductors_decompositions(), mode)(*arguments).graph
     profile = replace(shipped(backend), device_type="meta")
-    for node in graph.nodes:  # the CPU would stand for the interpreter
-        if isinstance(value := node.meta.get("val"), torch.Tensor):
-            with value.fake_mode:
-                node.meta["val"] = value.new_empty_strided(value.shape, value.stride(), device="meta")
     return [f"{one.outcome}: {one.detail}" for one in graph_pass.fuse(graph, profile, BY_DEFAULT, min_bytes)]
 
 
@@ -94,6 +89,13 @@ def test_layers_share_the_price_of_a_sort():
         return x
 
     assert [verdict[:5] for verdict in verdicts(layers, *ARXIV, 32)] == ["fused"] * 12
+
+
+def test_dynamic_shapes_are_judged_by_the_traced_call():
+    def scaled(x, own, source, target):
+        return summed(x, x[source] / source.shape[0], target)
+
+    assert [verdicts(scaled, *sizes, 256, mode="symbolic")[0][:4] for sizes in (ARXIV, CORA)] == ["fuse", "left"]
 
 
 def test_plain_copies_and_writes_are_not_ours():

@@ -5,7 +5,7 @@ import torch
 from fusing import assert_near, check, results
 from harness import DEVICE, ids, needs_geometric, python, rand
 from test_meaning import layer, network
-from test_spellings import WIDTH, graph
+from test_spellings import WIDTH, graph, wide
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -143,6 +143,21 @@ def test_a_16_bit_sum_into_a_large_input_is_in_place_and_in_fp32():
         torch.compile(update)(table, ids(1, 600, 2), rows)
     assert table[:2].tolist() == [[600, 600], [0, 0]] and calls["scatter_add"].served == 1
     assert not [event for event in profiler.events() if "_fused_" in event.name]  # which is how a copy would show
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("min_bytes", [0, 2**40])
+def test_a_16_bit_maximum_finds_its_winners_again(min_bytes):
+    """Inductor would work the table out again for the backward pass, and leave it unrounded."""
+
+    def largest(x, edges):
+        table = x * 0.3
+        return (table * 0.7).scatter_reduce(0, wide(edges[1], x), table[edges[0]], "amax")
+
+    x, _, edges = graph(torch.bfloat16)
+    want = results(largest, x, edges)
+    with restride.use(min_bytes=min_bytes):
+        assert_near(results(torch.compile(largest), x, edges), want, 128)
 
 
 @pytest.mark.slow

@@ -118,8 +118,9 @@ class Cone:
         return self._facts.numbers[index.ids.node], spans, *sizes
 
     def row_bytes(self, tensor: Placed) -> int:
+        """A symbolic number has none."""
         lengths = (axis.length for axis in tensor.axes if axis in self.features)
-        return self._facts.estimate(lengths) * value(tensor.node).itemsize
+        return self._facts.estimate(lengths) * value(tensor.node).itemsize if is_tensor(tensor.node) else 0
 
     def is_narrow(self, tensor: Placed) -> bool:
         return not set(self.features) <= set(tensor.axes)
@@ -217,8 +218,8 @@ def _is_returned(node: Node) -> bool:
 
 def _must_agree(node: Node) -> bool:
     """A compiler keeps 16-bit values in fp32 where it can. So an extreme of those must not be of other ones."""
-    readers = nodes.readers(node)
-    if any(name_of(one) in ("eq", "ne") and len(one.all_input_nodes) > 1 for one in readers):
+    if nodes.is_compared(node):
         return True
+    readers = nodes.readers(node)
     reductions = [private.arguments(one).get("reduce") for one in readers if name_of(one) in SCATTERS]
     return value(node).itemsize < 4 and len(readers) > 1 and not {"amax", "amin"}.isdisjoint(reductions)

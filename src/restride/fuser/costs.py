@@ -5,7 +5,7 @@ a large copy moves in the same time, as measured on an H200, and sizes are those
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from math import inf
 from typing import Literal
 
@@ -36,10 +36,12 @@ class Costs:
         self._min_bytes = 0 if min_bytes is None and backend.is_interpreted else min_bytes
         self._host = 1 if backend.toolchain.driver else PYTHON
 
-    def refusals(self, fusions: Iterable[Fusion]) -> dict[Fusion, str]:
+    def refusals(self, fusions: Collection[Fusion]) -> dict[Fusion, str]:
         """Why not each of those that are not to be fused."""
-        found = {fusion: self._refusal(fusion) for fusion in fusions}
-        gains: dict[Hashable, float] = defaultdict(float)
+        # Where nothing stores a 16-bit term's operands, the compiler leaves them unrounded, and finds no tie at all.
+        needed = [one for one in fusions if one.scatter and one.scatter.seeks_ties and value(one.node).itemsize < 4]
+        found = {fusion: self._refusal(fusion) for fusion in fusions if fusion not in needed}
+        gains: dict[Hashable, float] = defaultdict(float, {key: inf for one in needed for key in one.sorted})
         for fusion in [fusion for fusion, refusal in found.items() if not refusal and self._min_bytes is None]:
             key, *further = fusion.sorted
             if (gain := self._rival(fusion) - self._own(fusion) - len(further) * self._sort(fusion)) > 0:

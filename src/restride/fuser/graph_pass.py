@@ -22,7 +22,7 @@ from restride.fuser.costs import Costs
 from restride.fuser.facts import SCATTERS, Facts
 from restride.fuser.nodes import LOOKUPS, is_tensor, name_of, value
 from restride.fuser.reductions import Fusion, Scatter, Unfit
-from restride.fuser.rewrites import Rewriter
+from restride.fuser.rewrites import Rewriter, save_for_ties
 
 
 class Verdict(NamedTuple):
@@ -40,6 +40,8 @@ def fuse(graph: Graph, backend: Backend, operators: Collection[str], min_bytes: 
     scatters = {node: scatter for node in candidates if (scatter := reductions.scatter_of(node))}
     excused = {node: reason for node in scatters if (reason := _excuse(node, facts, backend))}
     fusions, reasons = _recognized(candidates, {node: scatters[node] for node in scatters.keys() - excused}, facts)
+    for node in scatters.keys() - excused:
+        save_for_ties(scatters[node], fusions.get(node))
     costs = Costs(facts, backend, min_bytes)
     for fusion in [one for one in fusions.values() if not backend.float64 and one.needs_float64]:
         reasons[fusion.node] = f"the {backend.name} back end has no float64 arithmetic"

@@ -85,6 +85,11 @@ def readers(node: Node) -> list[Node]:
     return [user for users in found for user in users if not name_of(user).startswith("sym_")]
 
 
+def is_compared(node: Node) -> bool:
+    """For equality with another tensor, as a maximum's gradient does to find the winners."""
+    return any(name_of(one) in ("eq", "ne") and len(one.all_input_nodes) > 1 for one in readers(node))
+
+
 def constant(node: Node) -> float | None:
     """The number that fills it."""
     name = name_of(node := viewed(node))

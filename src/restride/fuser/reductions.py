@@ -16,6 +16,7 @@ from restride.fuser.facts import BY_ELEMENT, PUTS, SCATTERS, Facts
 from restride.fuser.nodes import Size, is_tensor, name_of, same_shape, value
 from restride.ir.arithmetic import INT32_LIMIT, dense_strides
 from restride.ir.dtypes import FLOAT32, FLOAT64
+from restride.ir.reduction import EXTREMES
 from restride.ir.terms import Term
 
 MAX_IDS = INT32_LIMIT - 2**16  # as in a sort
@@ -38,6 +39,11 @@ class Scatter:
     reduce: str
     include_self: bool
     given: dict[str, Any]  # the operator's arguments
+
+    @property
+    def seeks_ties(self) -> bool:
+        """An extreme's gradient looks for the terms that equal it, and divides by their number."""
+        return self.reduce in EXTREMES and nodes.is_compared(nodes.viewed(self.source))
 
     @property
     def is_index_add(self) -> bool:

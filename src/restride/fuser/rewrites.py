@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterable
 
 import torch
 from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from restride.fused import terms
-from restride.fuser import private
+from restride.fuser import nodes, private
 from restride.fuser.axes import Placed, axes_of
 from restride.fuser.cones import Cone, Index
 from restride.fuser.facts import Facts
@@ -117,6 +118,14 @@ class Rewriter:
         self.replacements[exponentials] = write.cast(
             write(aten.where.self, is_empty, zero, total), value(exponentials).dtype
         )
+
+
+def save_for_ties(scatter: Scatter, fusion: Fusion | None) -> None:
+    """What its terms are made of must not be worked out again, since a compiler may round that differently."""
+    if scatter.seeks_ties:
+        parts = [one.tensor.node for one in fusion.operands.values()] if fusion else [scatter.source]
+        for part in filter(None, (*parts, scatter.base)):
+            nodes.viewed(part).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _ids(write: Writer, cone: Cone, index: Index) -> Node:
