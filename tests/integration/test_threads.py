@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -62,6 +63,24 @@ def eight_threads_and_a_switch():
             done.set()
         for future in running:
             future.result()
+
+
+def test_a_composite_has_its_gradient_between_any_two_registrations(monkeypatch):
+    """Autograd warns of a call that it lets through, which would lose its gradient if it was then served."""
+    leaf, register, found = rand(1, 2, 6).requires_grad_(), private.register, []
+
+    def as_another_thread_might(overload, *rest):
+        unregister = register(overload, *rest)
+        if overload == "_pad_circular":
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                F.pad(leaf, (1, 2), "circular").sum().backward()
+            found.append([str(one.message) for one in caught])
+        return unregister
+
+    monkeypatch.setattr(private, "register", as_another_thread_might)
+    restride.enable()
+    assert found == [[], []]
 
 
 def test_eight_threads_call_while_another_enables_and_disables():

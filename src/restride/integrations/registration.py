@@ -127,7 +127,8 @@ def _enter(places: Mapping[Place, Operator]) -> None:
             entry.is_retired = True
     # All are made first, since registering one key changes what another falls back to.
     new = [Entry(place, operator) for place, operator in places.items() if place not in _entries]
-    for entry in new:
+    # A composite that has a device's kernel, and none yet above autograd, would have no gradient.
+    for entry in sorted(new, key=lambda entry: not entry.place[1].startswith("Autograd")):
         entry.register()
         _entries[entry.place] = entry
     for entry in new:
