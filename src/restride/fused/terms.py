@@ -57,18 +57,9 @@ def in_pytorch(
             return operand
         return operand[own] if wraps and row == "neighbour" else operand.index_select(0, own)
 
-    def value(term: Term) -> Tensor:
-        if isinstance(term, Read):
-            return looked_up[term.source]
-        assert isinstance(term, (Real, Apply))
-        own = torch.float64 if is_exact and term.dtype.size > 2 else getattr(torch, term.dtype.name)
-        if isinstance(term, Real):
-            return torch.tensor(float(term.text), dtype=own, device=kept.device)
-        function = IN_PYTORCH.get(term.operation) or getattr(torch, term.operation)
-        return function(*(value(operand).to(own) for operand in term.operands)).to(own)
-
     looked_up = [read(*pair) for pair in zip(operands, rows.split(), strict=True)]
-    terms = value(parsed(term, len(operands))).to(torch.promote_types(dtype, torch.float32)).expand(*sizes)
+    terms = _value(parsed(term, len(operands)), looked_up, is_exact, kept.device)
+    terms = terms.to(torch.promote_types(dtype, torch.float32)).expand(*sizes)
     if reduce == "dot":
         total = terms.reshape(*sizes[: dim + 1], math.prod(features[dim:])).sum(-1)
         return total.new_empty(total.shape, dtype=dtype).copy_(total)
@@ -82,6 +73,18 @@ def in_pytorch(
         expanded = keys.view(count, *[1] * len(features)).expand(*sizes)
         total = total.scatter_reduce_(0, expanded, terms, reduce, include_self=include_self).movedim(0, dim)
     return total.new_empty(total.shape, dtype=dtype).copy_(total)
+
+
+def _value(term: Term, sources: Sequence[Tensor], is_exact: bool, device: torch.device) -> Tensor:
+    """No recursive closure: that is a cycle, which would keep the messages until the next garbage collection."""
+    if isinstance(term, Read):
+        return sources[term.source]
+    assert isinstance(term, (Real, Apply))
+    own = torch.float64 if is_exact and term.dtype.size > 2 else getattr(torch, term.dtype.name)
+    if isinstance(term, Real):
+        return torch.tensor(float(term.text), dtype=own, device=device)
+    function = IN_PYTORCH.get(term.operation) or getattr(torch, term.operation)
+    return function(*(_value(operand, sources, is_exact, device).to(own) for operand in term.operands)).to(own)
 
 
 @private.hidden_from_dynamo

@@ -39,9 +39,10 @@ def fuse(graph: Graph, backend: Backend, operators: Collection[str], min_bytes: 
     facts = Facts(graph, operators)
     scatters = {node: scatter for node in candidates if (scatter := reductions.scatter_of(node))}
     excused = {node: reason for node in scatters if (reason := _excuse(node, facts, backend))}
-    fusions, reasons = _recognized(candidates, {node: scatters[node] for node in scatters.keys() - excused}, facts)
-    for node in scatters.keys() - excused:
-        save_for_ties(scatters[node], fusions.get(node))
+    scatters = {node: scatter for node, scatter in scatters.items() if node not in excused}
+    fusions, reasons = _recognized(candidates, scatters, facts)
+    for node, scatter in scatters.items():
+        save_for_ties(scatter, fusions.get(node))
     costs = Costs(facts, backend, min_bytes)
     for fusion in [one for one in fusions.values() if not backend.float64 and one.needs_float64]:
         reasons[fusion.node] = f"the {backend.name} back end has no float64 arithmetic"

@@ -60,7 +60,7 @@ class Entries:
     def reduced(self, *outputs: Output) -> SegmentReduce:
         return self._node(SegmentReduce, outputs)
 
-    def mapped(self, target: Operand | View, term: Term) -> EdgeMap:
+    def mapped(self, target: Operand, term: Term) -> EdgeMap:
         return self._node(EdgeMap, [Output(self.spread(target), term, Update("sum", include_self=False))])
 
     def _node(self, kind: type[Over], outputs: Sequence[Output]) -> Over:

@@ -70,7 +70,7 @@ def fused(
     by_key = target.strided((strides[dim], *strides[:dim], *strides[dim + 1 :]))
     node: OverSegments
     if reduce == "dot":
-        node = entries.mapped(target, value)
+        node = entries.mapped(result, value)
     elif reduce == "logsumexp":
         parts = (by_key, value), (by_key.advanced(result.strides[0]), Whole(1))
         node = entries.reduced(*(entries.output(*part, "logsumexp") for part in parts))
