@@ -3,12 +3,11 @@
 With several outputs, these take and give a tuple of tiles, one for each. A kernel passes them along unopened.
 """
 
-import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from restride.codegen.addressing import Array, Coordinates, Value, triton_type
-from restride.ir.dtypes import FLOAT32, INT32, DType, accumulator, word
+from restride.ir.dtypes import FLOAT32, INT32, DType, accumulator, bits_of, word
 from restride.ir.nodes import numbered_name
 from restride.ir.reduction import EXTREMES, JOINT, Reduction, identity, identity_bits
 from restride.ir.terms import Apply, IsPadding, Read, ReadTimesI, Real, RowNumber, Scalar, Term, Whole, value_of
@@ -148,8 +147,7 @@ class Terms:
                 case Whole(value):
                     return f"tl.full((1, 1), {value}, tl.int32)", INT32
                 case Real(text, dtype):
-                    bits = array.array("d" if dtype.size == 8 else "f", [float(text)]).tobytes()
-                    return _from_bits(int.from_bytes(bits, "little", signed=True), dtype, 1, 1), dtype
+                    return _from_bits(bits_of(float(text), dtype), dtype, 1, 1), dtype
                 case RowNumber(row):
                     return f"{rows[row]}.to(tl.int32)", INT32
                 case IsPadding():

@@ -5,15 +5,14 @@ Source is written from a `Structure` alone, and a structure holds no size: only 
 which strides are 0 or 1, and which numbers are multiples of a vector. So a new shape reuses a kernel.
 """
 
-import struct
 from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 from restride.codegen.specializer import KernelSource
 from restride.codegen.step import Step, Tiling
-from restride.ir.arithmetic import ceil_div, dense_strides, division_constants, power_dividing, signed
-from restride.ir.dtypes import DType, accumulator
+from restride.ir.arithmetic import ceil_div, dense_strides, division_constants, power_dividing
+from restride.ir.dtypes import DType, accumulator, bits_of
 from restride.ir.nodes import Computed, Indexed, OverSegments, ScatterReduce, numbered_name
 from restride.ir.reduction import Update
 from restride.ir.terms import Row, Term
@@ -209,9 +208,7 @@ class Arguments:
     def _add_scalar(self, name: str, scalar: float) -> None:
         """Passed as its bits: a Python float would arrive as fp32."""
         dtype = accumulator(self.node.target.dtype)
-        if dtype.is_float:
-            scalar = int.from_bytes(struct.pack("<d" if dtype.size == 8 else "<f", scalar), "little")
-        self._add(f"{name}_bits", signed(int(scalar), 8 * dtype.size), dtype.size == 8)
+        self._add(f"{name}_bits", bits_of(scalar, dtype), dtype.size == 8)
 
 
 def _is_linear(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> bool:

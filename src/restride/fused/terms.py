@@ -6,7 +6,7 @@ Where no kernel can take a call, as when it is empty, PyTorch's own operators do
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +14,13 @@ from torch import Tensor
 from restride.errors import Unsupported
 from restride.fused import reference, steps
 from restride.integrations import serving
-from restride.integrations.graph_operators import SERVED, library
+from restride.integrations.graph_operators import SERVED, define_opaque
 from restride.ir.notation import parsed
 from restride.ir.terms import Apply, Read, Real, Term
 from restride.ops import FUSED, SORT, Operator
 from restride.ops.contract import sort_length
 from restride.ops.fused import result_shape
-from restride.runtime import private, settings
+from restride.runtime import settings
 from restride.runtime.request import Request
 
 IN_PYTORCH: dict[str, Callable[..., Tensor]] = {
@@ -87,19 +87,13 @@ def _value(term: Term, sources: Sequence[Tensor], is_exact: bool, device: torch.
     return function(*(_value(operand, sources, is_exact, device).to(own) for operand in term.operands)).to(own)
 
 
-@private.hidden_from_dynamo
-def _run(operator: Operator, pytorch: Callable[..., Tensor], *args: Any) -> Tensor:
-    def by_python() -> Tensor:
-        if steps.has_kernels(args[0].device):
-            try:
-                return cast(
-                    Tensor, serving.serve(Request(operator, operator.name, args, {}, settings.forced()), pytorch)
-                )
-            except Unsupported as refusal:
-                serving.note_handed_back(operator.name, refusal)
-        return pytorch(*args)
-
-    return cast(Tensor, serving.by_force(operator.name, args, by_python))
+def _by_python(operator: Operator, pytorch: Callable[..., Tensor], args: tuple[Any, ...]) -> Any:
+    if steps.has_kernels(args[0].device):
+        try:
+            return serving.serve(Request(operator, operator.name, args, {}, settings.forced()), pytorch)
+        except Unsupported as refusal:
+            serving.note_handed_back(operator.name, refusal)
+    return pytorch(*args)
 
 
 def _fused_traced(kept: Tensor, *args: Any) -> Tensor:
@@ -108,9 +102,10 @@ def _fused_traced(kept: Tensor, *args: Any) -> Tensor:
 
 
 def _define(schema: str, operator: Operator, pytorch: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
-    library.define(f"{operator.name}{schema} -> Tensor", tags=[torch.Tag.flexible_layout])
-    library.impl(operator.name, partial(_run, operator, pytorch), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"restride::{operator.name}", fake, lib=library)
+    def run(*args: Any) -> Any:
+        return serving.by_force(operator.name, args, partial(_by_python, operator, pytorch, args))
+
+    define_opaque(f"{operator.name}{schema} -> Tensor", run, fake, tags=[torch.Tag.flexible_layout])
     SERVED[f"restride::{operator.name}"] = operator, operator.name
     return getattr(torch.ops.restride, operator.name).default
 

@@ -24,6 +24,8 @@ from restride.fuser.nodes import LOOKUPS, is_tensor, name_of, value
 from restride.fuser.reductions import Fusion, Scatter, Unfit
 from restride.fuser.rewrites import Rewriter, save_for_ties
 
+NO_FLOAT64 = "the {} back end has no float64 arithmetic"
+
 
 class Verdict(NamedTuple):
     node: Node
@@ -45,7 +47,7 @@ def fuse(graph: Graph, backend: Backend, operators: Collection[str], min_bytes: 
         save_for_ties(scatter, fusions.get(node))
     costs = Costs(facts, backend, min_bytes)
     for fusion in [one for one in fusions.values() if not backend.float64 and one.needs_float64]:
-        reasons[fusion.node] = f"the {backend.name} back end has no float64 arithmetic"
+        reasons[fusion.node] = NO_FLOAT64.format(backend.name)
         del fusions[fusion.node]
     for fusion in list(fusions.values()):
         if top := reductions.maximum_behind(fusion, fusions):
@@ -79,7 +81,7 @@ def _excuse(node: Node, facts: Facts, backend: Backend) -> str:
     if not facts.is_wanted(node):
         return "restride is not to serve its operator"
     is_beyond = value(node).dtype == torch.float64 and not backend.float64
-    return f"the {backend.name} back end has no float64 arithmetic" * is_beyond
+    return NO_FLOAT64.format(backend.name) if is_beyond else ""
 
 
 def _recognized(

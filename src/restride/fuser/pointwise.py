@@ -11,22 +11,9 @@ from torch.fx import Node
 from restride.fuser import nodes, private
 from restride.fuser.nodes import is_tensor, name_of, value
 from restride.ir.dtypes import FLOAT32, FLOATS, DType, accumulator
-from restride.ir.terms import Apply, Operation, Real, Term
+from restride.ir.terms import Apply, Maths, Term
 
 Rule = Callable[..., Term | None]  # takes a `Maths`, and then the operator's arguments in their order
-
-
-class Maths:
-    """Each `Operation` is a method, which takes terms and numbers."""
-
-    def __init__(self, dtype: DType) -> None:
-        self._dtype = dtype
-
-    def __getattr__(self, operation: str) -> Callable[..., Term]:
-        return lambda *operands: Apply(cast(Operation, operation), self._dtype, tuple(map(self.term, operands)))
-
-    def term(self, operand: Term | float) -> Term:
-        return Real(repr(float(operand)), self._dtype) if isinstance(operand, (int, float)) else operand
 
 
 def _plain(operation: str, m: Maths, *operands: Term) -> Term:

@@ -17,7 +17,7 @@ from restride.fuser.nodes import Size, is_tensor, name_of, same_shape, value
 from restride.ir.arithmetic import INT32_LIMIT, dense_strides
 from restride.ir.dtypes import FLOAT32, FLOAT64
 from restride.ir.reduction import EXTREMES
-from restride.ir.terms import Term
+from restride.ir.terms import Maths, Term
 
 MAX_IDS = INT32_LIMIT - 2**16  # as in a sort
 REDUCTIONS = {"add": "sum", "multiply": "prod"}
@@ -151,7 +151,7 @@ def by_index(scatter: Scatter, facts: Facts) -> Fusion:
 
     source = Placed(scatter.source, spans) if by_element else broadcast(scatter.source, spans)
     term, rows = cone.term(source), Axis(result.shape[dim])
-    maths = pointwise.Maths(FLOAT64 if result.dtype == torch.float64 else FLOAT32)
+    maths = Maths(FLOAT64 if result.dtype == torch.float64 else FLOAT32)
     if (alpha := given.get("alpha", 1)) != 1:
         term = maths.mul(alpha, term)
     if mask := given.get("mask"):

@@ -8,7 +8,7 @@ PyTorch's rule for those is not always its rule for a real tensor's.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -46,9 +46,11 @@ def define_composite(schema: str, function: Callable[..., Any]) -> None:
         library.impl(schema.partition("(")[0], function, key)
 
 
-def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any], tracked: Any = None) -> None:
+def define_opaque(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], tracked: Any = None, tags: Sequence[torch.Tag] = ()
+) -> None:
     """A traced graph may be run again under autograd. `tracked` then takes the call."""
-    library.define(schema)
+    library.define(schema, tags=tags)
     operator = aten_overload(name := schema.partition("(")[0], "restride")
 
     def above_autograd(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,9 @@
 """Element types."""
 
+import array
 from typing import NamedTuple
+
+from restride.ir.arithmetic import signed
 
 
 class DType(NamedTuple):
@@ -28,3 +31,10 @@ def accumulator(dtype: DType) -> DType:
     if dtype.size >= 4:
         return dtype
     return FLOAT32 if dtype.is_float else INT32
+
+
+def bits_of(value: float, dtype: DType) -> int:
+    """As a signed integer, in an accumulator's type. A float that is too large for it becomes infinite."""
+    if dtype.is_float:
+        value = int.from_bytes(array.array("d" if dtype.size == 8 else "f", [value]), "little")
+    return signed(int(value), 8 * dtype.size)

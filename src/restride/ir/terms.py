@@ -4,11 +4,11 @@
 so it is part of a kernel's structure.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import nan
-from typing import Literal
+from typing import Literal, cast
 
 from restride.ir.dtypes import DType
 
@@ -82,6 +82,19 @@ Term = Read | ReadTimesI | Scalar | Whole | Real | RowNumber | IsPadding | Apply
 
 def apply(operation: Operation, dtype: DType, *operands: Term | int) -> Term:
     return Apply(operation, dtype, tuple(Whole(one) if isinstance(one, int) else one for one in operands))
+
+
+class Maths:
+    """Each `Operation` is a method, which takes terms and numbers."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+
+    def __getattr__(self, operation: str) -> Callable[..., Term]:
+        return lambda *operands: Apply(cast(Operation, operation), self._dtype, tuple(map(self.term, operands)))
+
+    def term(self, operand: Term | float) -> Term:
+        return Real(repr(float(operand)), self._dtype) if isinstance(operand, (int, float)) else operand
 
 
 def product(dtype: DType, factors: Sequence[Term]) -> Term:

@@ -4,15 +4,13 @@ Both take a kept sort; see Note [Kept sorts].
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
 
 from restride.ir.dtypes import INT32, accumulator
 from restride.ir.reduction import Reduction
-from restride.ir.terms import Operation, RowNumber, Term, Whole, apply, product
+from restride.ir.terms import Maths, RowNumber, Term, Whole, product
 from restride.ops.contract import kept_entries
 from restride.ops.operand import Lowering, Operand, result_like, result_of
 
@@ -26,7 +24,7 @@ def _log_softmax(m: Any, x: Any, top: Any, total: Any) -> Any:
     return m.sub(m.sub(x, top), m.log(m.add(total, m.sub(top, top))))
 
 
-# Each takes `torch` or its like for terms, then the tensors with a row for each entry, and then those for each group.
+# Each takes `torch` or a `Maths`, then the tensors with a row for each entry, and then those for each group.
 FORMULAS: dict[str, Callable[..., Any]] = {
     "softmax": _softmax,
     "log_softmax": _log_softmax,
@@ -60,7 +58,6 @@ def formula(out: None, kept: Operand, own: Sequence[Operand], shared: Sequence[O
     result, entries = result_like(None, own[0]), kept_entries(kept, own[0].shape)
     assert entries.segments
     entries.segments = entries.segments._replace(keys=kept.array().strided(()), order=None)
-    operations: tuple[Operation, ...] = "add", "sub", "mul", "div", "exp", "log"
-    maths = SimpleNamespace(**{one: partial(apply, one, accumulator(result.array().dtype)) for one in operations})
+    maths = Maths(accumulator(result.array().dtype))
     reads = [*(entries.read(one, "entry") for one in own), *(entries.read(one, "key") for one in shared)]
     return Lowering(result, [entries.mapped(result, FORMULAS[name](maths, *reads))])
