@@ -79,7 +79,8 @@ def test_a_composite_has_its_gradient_between_any_two_registrations(monkeypatch)
         return unregister
 
     monkeypatch.setattr(private, "register", as_another_thread_might)
-    restride.enable()
+    with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread would wait for `enable` to end
+        restride.enable()
     assert found == [[], []]
 
 
