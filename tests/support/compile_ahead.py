@@ -29,8 +29,9 @@ TARGETS = {
     "gfx1100": GPUTarget("hip", "gfx1100", 32),
 }
 INSTRUCTIONS = re.compile(
-    r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|div\.[su]\d+|\b(?:global|buffer|flat)_[a-z]+_\w+|s_trap"
+    r"\b(?:ld|st|atom|red)\.global[\w.:]*|__assertfail|shfl|\b(?:global|buffer|flat)_[a-z]+_\w+|s_trap"
 )
+DIVISION = re.compile(r"div\.[su]\d+")
 
 
 class Typed(Exception):
@@ -75,7 +76,7 @@ def main(options):
             if options.variant == "broadcast" and name not in GROUPED
             else [arguments]
         )
-        own = found[name] = {"built": [], "instructions": [], "shared_bytes": 0, "whole": True}
+        own = found[name] = {"built": [], "dividing": [], "instructions": [], "shared_bytes": 0, "whole": True}
         for own_step, launch in (
             one for call in calls for one in planned(entry.function, call, backend, entry.deterministic)
         ):
@@ -91,6 +92,8 @@ def main(options):
                 own["built"].append(own_step.name)
                 text = kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"]
                 own["instructions"] = sorted({*own["instructions"], *INSTRUCTIONS.findall(text)})
+                if DIVISION.search(text):
+                    own["dividing"].append(own_step.name)
                 if target.backend == "cuda":
                     taken = re.search(r"\.entry [^(]*\(([^)]*)\)", text)[1].count(".param ")
                     assert taken <= len(kernel.src.fn.arg_names) + len(loader.SPARE_ARGUMENTS)

@@ -54,9 +54,8 @@ def test_sm_90_gets_asserts_and_wide_accesses(offsets, compiled):
     entries, built, _ = compiled("nvidia", "sm_90", "--variant", offsets, "--whole", *vectorised)
     assert offsets == "wide" or built == SCHEDULES
     assert_checks_only_what_it_must(entries, "__assertfail")
-    may_divide = WITH_TABLES | {"overlap_sum"}  # which divides once for many taps
-    dividing = [name for name, entry in entries.items() if uses(entry, "div") and may_divide.isdisjoint(entry["built"])]
-    assert offsets == "wide" or not dividing
+    dividing = {step for entry in entries.values() for step in entry["dividing"]}
+    assert offsets == "wide" or dividing <= WITH_TABLES | {"overlap_sum"}  # which divides once for many taps
     for name in vectorised:
         assert all(uses(entries[name], rf"{access}\..*(v4\.b32|v2\.b64)") for access in ("ld", "st")), name
     assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("shared_memory"))
