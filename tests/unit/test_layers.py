@@ -17,6 +17,7 @@ ORDER += [
     "integrations",
     "fused",
     "fuser",
+    "geometric",
     "api",
     "torch_scatter",
     "restride",

@@ -47,7 +47,7 @@ def test_no_other_module_uses_one():
         parts += (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
         if any(part.startswith("_") and not part.endswith("__") and part not in ours for part in parts):
             users.add(name)
-    assert users == {"runtime/private.py", "fuser/private.py"}
+    assert users == {"runtime/private.py", "fuser/private.py", "geometric/private.py"}
 
 
 def test_this_torch_has_them_all(monkeypatch):

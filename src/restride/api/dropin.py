@@ -12,6 +12,7 @@ import torch
 from restride.backends import detect
 from restride.backends.detect import Choice
 from restride.fuser import inductor
+from restride.geometric import patching
 from restride.integrations import registration
 from restride.ops import OPERATORS
 from restride.runtime import settings
@@ -47,7 +48,7 @@ def enable(
         check: "raise" looks at every index before its call starts, and raises `IndexError` for a bad one. That waits
             for the device. With "assert" a bad index fails on the device, as in PyTorch.
         backend: the profile to plan with, by name, whatever the device. By default RESTRIDE_BACKEND, or the device's.
-        fuse: whether torch.compile is to fuse message passing, in the functions that it compiles from now on.
+        fuse: whether to fuse message passing: in PyTorch Geometric's layers, and in what torch.compile compiles next.
     """
     _set_innermost(_settings(include, exclude, min_bytes, check, backend, fuse))
 
@@ -90,6 +91,7 @@ def _apply() -> None:
     wanted = next(reversed(_scopes.values()))
     if wanted != settings.active:
         registration.install(wanted)
+        patching.switch(bool(wanted and wanted.fuses))
 
 
 def _settings(

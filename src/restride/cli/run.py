@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-bytes", type=int, metavar="N", help="smaller calls go to PyTorch; 0 serves every call")
     parser.add_argument("--check", choices=("assert", "raise"), default="assert", help="raise: IndexError for bad ids")
     setting.add_backend(parser)
-    parser.add_argument("--no-fuse", action="store_true", help="leave torch.compile's graphs as they are")
+    parser.add_argument("--no-fuse", action="store_true", help="fuse neither PyG's layers nor compiled graphs")
     parser.add_argument("--verify", action="store_true", help="also run PyTorch, and report the first difference")
     parser.add_argument("--compare", action="store_true", help="time each served call both ways")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the table; each rank has its own file")

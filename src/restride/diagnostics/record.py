@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any
@@ -26,6 +26,8 @@ class Record(Mapping[str, Tally]):
 
     def __init__(self, verify: bool, compare: bool) -> None:
         self.difference: Difference | None = None
+        self.layers: dict[str, dict[str, int]] = defaultdict(Counter)  # calls that were "fused", and others by reason
+        self._numbers: dict[str, dict[object, int]] = defaultdict(dict)  # of each class's layers
         self._verify, self._compare = verify, compare
         self._tallies: dict[str, Tally] = defaultdict(Tally)
         self._fast_counts: dict[fast_path.Verdict, tuple[int, int]] | None = fast_path.counts()  # until it is closed
@@ -41,9 +43,10 @@ class Record(Mapping[str, Tally]):
 
     def __repr__(self) -> str:
         tallies = self._snapshot()
-        if not tallies:
+        if not (tallies or self.layers):
             return "No call reached restride: it was off, or no tensor of its operators was on its device."
-        lines = list(tally.table(tallies, self._verify, self._compare))
+        lines = list(tally.table(tallies, self._verify, self._compare) if tallies else ())
+        lines += tally.layer_table(self.layers)
         if self._compare:
             stock = sum(one.stock_seconds for one in tallies.values())
             saved = sum(one.saved_seconds for one in tallies.values())
@@ -57,7 +60,7 @@ class Record(Mapping[str, Tally]):
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
-        return tally.as_json(self._snapshot(), self.difference)
+        return tally.as_json(self._snapshot(), self.layers, self.difference)
 
     def _snapshot(self) -> dict[str, Tally]:
         """Those that moved most come first."""
@@ -123,6 +126,14 @@ def handed_back(name: str, reason: str) -> None:
     with _lock:
         for calls in OPEN:
             calls._tallies[name].add(False, reason)
+
+
+def layer_called(identity: object, kind: str, method: str, outcome: str) -> None:
+    """Layers of one class are numbered as they first run."""
+    with _lock:
+        for calls in OPEN:
+            numbers = calls._numbers[kind]
+            calls.layers[f"{kind}#{numbers.setdefault(identity, len(numbers) + 1)}.{method}"][outcome] += 1
 
 
 def served(call: Call, run: Callable[[], Tensor], rerun: Rerun | None) -> Tensor:

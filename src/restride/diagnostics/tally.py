@@ -8,6 +8,8 @@ from typing import Any
 FORMAT_VERSION = 1
 ORDER_OF_COLUMNS = ("operator", "served", "bytes", "verified", "saved", "schedules", "handed back")
 
+Layers = Mapping[str, Mapping[str, int]]
+
 
 @dataclass
 class Tally:
@@ -50,12 +52,13 @@ class Difference:
         )
 
 
-def as_json(tallies: Mapping[str, Tally], difference: Difference | None) -> dict[str, Any]:
+def as_json(tallies: Mapping[str, Tally], layers: Layers, difference: Difference | None) -> dict[str, Any]:
     operators = {
         name: {key: dict(value) if isinstance(value, dict) else value for key, value in vars(tally).items()}
         for name, tally in tallies.items()
     }
-    return {"format_version": FORMAT_VERSION, "operators": operators, "difference": difference and asdict(difference)}
+    found = {"format_version": FORMAT_VERSION, "operators": operators, "difference": difference and asdict(difference)}
+    return found | ({"layers": {name: dict(own) for name, own in layers.items()}} if layers else {})
 
 
 def table(tallies: Mapping[str, Tally], verify: bool, compare: bool) -> Iterator[str]:
@@ -70,6 +73,15 @@ def table(tallies: Mapping[str, Tally], verify: bool, compare: bool) -> Iterator
                 f"{text:{'>' if name in ORDER_OF_COLUMNS[1:5] else '<'}{widths[name]}}" for name, text in texts.items()
             )
             yield "  ".join(aligned).rstrip()
+
+
+def layer_table(layers: Layers) -> Iterator[str]:
+    width = max(map(len, layers), default=0)
+    if layers:
+        yield from ("", f"{'layer':<{width}}  calls")
+    for name, outcomes in layers.items():
+        for line, (outcome, count) in enumerate(Counter(outcomes).most_common()):
+            yield f"{'' if line else name:<{width}}  {count:,} {'' if outcome == 'fused' else 'left alone: '}{outcome}"
 
 
 def milliseconds(seconds: float) -> str:

@@ -72,6 +72,10 @@ class Cone:
             self._terms[placed] = pulled or self._read(Operand(placed))
         return self._terms[placed]
 
+    def applied(self, placed: Placed) -> Term | None:
+        """A pointwise operation, on its operands' terms."""
+        return pointwise.term_for(placed.node, lambda one: self.term(_operand(one, placed.spans)))
+
     def lookup(self, placed: Placed) -> Operand | None:
         """If it reads a row of a table for each entry."""
         (node, spans), name = placed, name_of(placed.node)
@@ -141,7 +145,7 @@ class Cone:
             return self.term(behind)
         if operand := self.lookup(placed):
             return self._read(operand) if pointwise.float_type(value(node).dtype) else None
-        term = pointwise.term_for(node, lambda one: self.term(_operand(one, placed.spans)))
+        term = self.applied(placed)
         return term if term and self._is_better_pulled(placed, term) else None
 
     def _is_better_pulled(self, placed: Placed, term: Term) -> bool:
@@ -152,7 +156,7 @@ class Cone:
             return False
         if self.is_narrow(placed):
             return len(operands) < 2 and all(not isinstance(one, Apply) or one.operation == "cast" for one in parts)
-        if roundings > (value(node).itemsize >= 4) and _must_agree(node):
+        if roundings > (facts.is_eager or value(node).itemsize >= 4) and _must_agree(node):
             return False
         stored = [one.tensor for one in operands if not one.lookup and self.has_entries(one.tensor)]
         stored = [one for one in stored if not self.is_narrow(one)]

@@ -13,9 +13,10 @@ import torch
 
 from restride.backends.profile import MIB, Backend
 from restride.fuser.cones import IDS, Operand
-from restride.fuser.facts import BY_ELEMENT, PUTS, Facts
+from restride.fuser.facts import BY_ELEMENT, PUTS, SUMS, Facts
 from restride.fuser.nodes import name_of, value
 from restride.fuser.reductions import Fusion, Scatter
+from restride.ir.terms import Read
 
 Route = Literal["left", "widened", "served"]
 
@@ -165,6 +166,35 @@ class Costs:
 
     def _width(self, fusion: Fusion) -> int:
         return self._facts.estimate(axis.length for axis in fusion.cone.features)
+
+
+class EagerCosts(Costs):
+    """Against an operator at a time, which stores every term, and whose scatters the drop-in serves.
+
+    The caller has found the call large enough. A node that spares wide rows repays its sort, and others only share one.
+    """
+
+    def refusals(self, fusions: Collection[Fusion]) -> dict[Fusion, str]:
+        found = {fusion: self._refusal(fusion) for fusion in fusions}
+        if self._min_bytes is None:
+            fit = [fusion for fusion in fusions if not found[fusion]]
+            made = {identity for fusion in fit if self._spares_rows(fusion) for identity in fusion.sorted}
+            found |= {one: "it would not repay a sort of its ids" for one in fit if not made.issuperset(one.sorted)}
+        return {fusion: refusal for fusion, refusal in found.items() if refusal}
+
+    def route(self, scatter: Scatter) -> Route:
+        return "left"
+
+    def _refusal(self, fusion: Fusion) -> str:
+        is_narrow_map = fusion.reduce == "dot" and name_of(fusion.node) not in SUMS and not self._spares_rows(fusion)
+        if self._min_bytes is None and is_narrow_map:
+            return "it would be no faster"
+        is_along_fibers = self._min_bytes is None and fusion.scatter and self._is_along_fibers(fusion.scatter)
+        return "its index runs along the contiguous axis" if is_along_fibers else ""
+
+    def _spares_rows(self, fusion: Fusion) -> bool:
+        is_stored = isinstance(fusion.term, Read) and not any(one.lookup for one in fusion.operands.values())
+        return not is_stored and self._width(fusion) * value(fusion.node).itemsize >= NARROW_BYTES
 
 
 def _reaches_pytorch(scatter: Scatter) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from restride.fuser import nodes, private
+from restride.fuser import nodes, pointwise, private
 from restride.fuser.nodes import Size, is_tensor, name_of, value, viewed
 from restride.ops import BY_OVERLOAD
 
@@ -15,6 +15,7 @@ MASKED_PUT = "_unsafe_masked_index_put_accumulate"  # an embedding's gradient, i
 PUTS = ("index_put", "_unsafe_index_put", MASKED_PUT)
 BY_ELEMENT = ("scatter", "scatter_add", "scatter_reduce")
 SCATTERS = (*PUTS, *BY_ELEMENT, "index_add", "index_reduce", "embedding_dense_backward")
+SUMS = ("sum", "mean")
 # Beside pointwise operators, a compiler works these out where they are read, and stores nothing.
 INLINED = (*nodes.LOOKUPS, *nodes.CASTS, *nodes.FILLS, *nodes.CONSTANTS, "clone", "copy", "cat", "repeat", "iota")
 INLINED += ("flip", "constant_pad_nd", "slice_scatter", "select_scatter", "inductor_random", "fma")
@@ -25,8 +26,10 @@ OPERATORS |= {"_index_put_impl": "index_put", "embedding": "index_select"}
 
 
 class Facts:
-    def __init__(self, graph: Graph, operators: Collection[str]) -> None:
-        self._operators = operators
+    """An `is_eager` graph will run as it stands, an operator at a time, and not through a compiler."""
+
+    def __init__(self, graph: Graph, operators: Collection[str], is_eager: bool) -> None:
+        self._operators, self.is_eager = operators, is_eager
         self._written = {viewed(one) for node in graph.nodes for one in private.written(node)}
         self.backward: set[Node] = set()  # the nodes that depend on a gradient that comes in
         self.looking_up: set[Node] = set()  # those whose cone may hold a lookup
@@ -79,8 +82,7 @@ class Facts:
         return any(symbol in self._guesses for own in symbols for symbol in own)
 
     def _spelling(self, node: Node) -> Hashable:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if not (name := name_of(node)) or is_random or "empty" in name or self.reads_written(node):
+        if not (name := name_of(node)) or nodes.is_random(node) or "empty" in name or self.reads_written(node):
             return node
         return node.target, repr(map_arg((node.args, node.kwargs), lambda one: f"%{self.numbers[one]}"))
 
@@ -95,4 +97,5 @@ class Facts:
 
 
 def is_inlined(node: Node) -> bool:
-    return nodes.is_view(node) or name_of(node) in INLINED or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_pointwise = name_of(node) in pointwise.HELD or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return nodes.is_view(node) or name_of(node) in INLINED or is_pointwise

@@ -10,6 +10,7 @@ In a graph of both passes, message passing and its gradient are the same rewrite
 So nothing is differentiated here, and the tensors with a row for each edge are left with no readers.
 """
 
+import contextlib
 from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from torch.fx import Graph, Node
 
 from restride.backends.profile import Backend
 from restride.fuser import reductions
-from restride.fuser.costs import Costs
+from restride.fuser.costs import Costs, EagerCosts
 from restride.fuser.facts import SCATTERS, Facts
 from restride.fuser.nodes import LOOKUPS, is_tensor, name_of, value
 from restride.fuser.reductions import Fusion, Scatter, Unfit
@@ -33,19 +34,27 @@ class Verdict(NamedTuple):
     detail: str  # what it became, or why it was not fused
 
 
-def fuse(graph: Graph, backend: Backend, operators: Collection[str], min_bytes: int | None) -> list[Verdict]:
-    """Of the reductions on the back end's device, in the graph's order."""
+def fuse(
+    graph: Graph, backend: Backend, operators: Collection[str], min_bytes: int | None, is_eager: bool = False
+) -> list[Verdict]:
+    """Of the reductions on the back end's device, in the graph's order.
+
+    No compiler will inline what is left of an `is_eager` graph. So there, sums over all entries and stored values of
+    looked-up rows become nodes too.
+    """
     candidates = [node for node in graph.nodes if is_tensor(node) and value(node).device.type == backend.device_type]
     if not any(name_of(node) in (*SCATTERS, *LOOKUPS) for node in candidates):
         return []
-    facts = Facts(graph, operators)
+    facts = Facts(graph, operators, is_eager)
     scatters = {node: scatter for node in candidates if (scatter := reductions.scatter_of(node))}
     excused = {node: reason for node in scatters if (reason := _excuse(node, facts, backend))}
     scatters = {node: scatter for node, scatter in scatters.items() if node not in excused}
     fusions, reasons = _recognized(candidates, scatters, facts)
     for node, scatter in scatters.items():
         save_for_ties(scatter, fusions.get(node))
-    costs = Costs(facts, backend, min_bytes)
+    if is_eager:
+        fusions |= _maps(graph, fusions, facts)
+    costs = (EagerCosts if is_eager else Costs)(facts, backend, min_bytes)
     for fusion in [one for one in fusions.values() if not backend.float64 and one.needs_float64]:
         reasons[fusion.node] = NO_FLOAT64.format(backend.name)
         del fusions[fusion.node]
@@ -97,9 +106,24 @@ def _recognized(
                 sorted_anyway.update(fusions[node].sorted)
             elif fusion := reductions.by_features(node, facts, sorted_anyway):
                 fusions[node] = fusion
+            elif facts.is_eager and (fusion := reductions.by_entries(node, facts, sorted_anyway)):
+                fusions[node] = fusion
         except Unfit as reason:
             reasons[node] = str(reason)
     return fusions, reasons
+
+
+def _maps(graph: Graph, fusions: dict[Node, Fusion], facts: Facts) -> dict[Node, Fusion]:
+    """For the values that something still reads once those are fused."""
+    sorted_anyway = {identity for fusion in fusions.values() for identity in fusion.sorted}
+    maps, read = {}, {graph.output_node()}
+    for node in filter(read.__contains__, reversed(graph.nodes)):
+        with contextlib.suppress(Unfit):
+            if is_tensor(node) and node not in fusions and (found := reductions.as_map(node, facts, sorted_anyway)):
+                maps[node] = found
+        fusion = fusions.get(node) or maps.get(node)
+        read.update(fusion.inputs if fusion else node.all_input_nodes)
+    return maps
 
 
 def _described(fusion: Fusion) -> str:

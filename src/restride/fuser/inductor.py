@@ -1,27 +1,19 @@
 """Having torch.compile run the pass while restride is on. Nothing of Inductor is imported until it compiles."""
 
-import re
-import sys
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torch.fx import Graph
 
 from restride.backends import detect
 from restride.backends.profile import Backend
 from restride.fused import terms
-from restride.fuser import private
+from restride.fuser import listing, private
 from restride.log import logger
 from restride.runtime import files, settings
 from restride.runtime.settings import Settings
-
-if TYPE_CHECKING:
-    from restride.fuser.graph_pass import Verdict
-
-LISTING = "RESTRIDE_LIST_FUSIONS"
 
 
 def install() -> None:
@@ -36,7 +28,7 @@ def _own_pass() -> tuple[Callable[[Graph], None], object] | None:
         return None
     chip = backend.name, backend.device_type, backend.cache_bytes, backend.float64, backend.is_interpreted
     key = repr((_source_digest(), sorted(active.operators), active.min_bytes, chip))
-    return partial(_run, backend, active), None if detect.is_set(LISTING) else key
+    return partial(_run, backend, active), None if listing.is_wanted() else key
 
 
 def _run(backend: Backend, active: Settings, graph: Graph) -> None:
@@ -51,16 +43,7 @@ def _run(backend: Backend, active: Settings, graph: Graph) -> None:
         )
         return
     warming.start_compiling(graph)
-    if verdicts and detect.is_set(LISTING):
-        print("restride: reductions in a compiled graph", *map(_line, verdicts), sep="\n  ", file=sys.stderr)
-
-
-def _line(verdict: "Verdict") -> str:
-    """With the user's innermost line, if it was traced, and else a library's."""
-    frames = re.findall(r'File "(.+)", line (\d+)', verdict.node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if "-packages/" not in frame[0]] or frames
-    place = "".join(f" ({Path(path).name}:{line})" for path, line in frames[-1:])
-    return f"{verdict.outcome:<8} {verdict.node.name}{place}: {verdict.detail}"
+    listing.show("a compiled graph", verdicts)
 
 
 @cache

@@ -72,6 +72,10 @@ def is_view(node: Node) -> bool:
     return name_of(node) in VIEWS or getattr(node.target, "is_view", False)
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def viewed(node: Node) -> Node:
     """The node whose memory it shares."""
     while is_view(node):

@@ -15,6 +15,8 @@ from restride.ir.terms import Apply, Maths, Term
 
 Rule = Callable[..., Term | None]  # takes a `Maths`, and then the operator's arguments in their order
 
+GELU_CUBIC = 0.044715
+
 
 def _plain(operation: str, m: Maths, *operands: Term) -> Term:
     return cast(Term, getattr(m, operation)(*operands))
@@ -36,6 +38,48 @@ def _power(m: Maths, x: Term, exponent: Any) -> Term | None:
     return power if exponent > 0 else m.div(1, power)
 
 
+def _sigmoid(m: Maths, x: Term) -> Term:
+    return m.div(1, m.add(1, m.exp(m.mul(x, -1))))
+
+
+def _sign(m: Maths, x: Term) -> Term:
+    return m.sub(m.less(0, x), m.less(x, 0))
+
+
+def _gelu(m: Maths, x: Term, approximate: str) -> tuple[Term, Term]:
+    """The share of x that passes, and that share's slope."""
+    square = m.mul(x, x)
+    if approximate == "none":
+        odd, slope = m.erf(m.mul(x, math.sqrt(0.5))), m.exp(m.mul(square, -0.5))
+    else:
+        odd = m.tanh(m.mul(m.mul(x, math.sqrt(2 / math.pi)), m.add(1, m.mul(square, GELU_CUBIC))))
+        slope = m.mul(m.sub(1, m.mul(odd, odd)), m.add(1, m.mul(square, 3 * GELU_CUBIC)))
+    return m.mul(m.add(1, odd), 0.5), m.mul(slope, 1 / math.sqrt(math.tau))
+
+
+def _gelu_backward(m: Maths, grad: Term, x: Term, approximate: str) -> Term:
+    share, slope = _gelu(m, x, approximate)
+    return m.mul(grad, m.add(share, m.mul(x, slope)))
+
+
+def _elu(m: Maths, x: Term, alpha: Any, scale: Any, inner: Any) -> Term:
+    return m.mul(scale, m.where(m.less(0, x), x, m.mul(alpha, m.expm1(m.mul(x, inner)))))
+
+
+def _elu_backward(m: Maths, grad: Term, alpha: Any, scale: Any, inner: Any, is_result: bool, x: Term) -> Term:
+    limit = m.mul(alpha, scale)
+    below = m.add(x, limit) if is_result else m.mul(limit, m.exp(m.mul(x, inner)))
+    return m.mul(grad, m.where(m.at_most(x, 0), m.mul(inner, below), scale))
+
+
+def _softplus(m: Maths, x: Term, beta: Any, threshold: Any) -> Term:
+    return m.where(m.less(threshold, steep := m.mul(x, beta)), x, m.div(m.log1p(m.exp(steep)), beta))
+
+
+def _softplus_backward(m: Maths, grad: Term, x: Term, beta: Any, threshold: Any) -> Term:
+    return m.mul(grad, m.where(m.less(threshold, steep := m.mul(x, beta)), 1, _sigmoid(m, steep)))
+
+
 SAME_NAME = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "mul", "maximum", "minimum")
 ARITHMETIC: dict[str, Rule] = {
     **{name: partial(_plain, name) for name in (*SAME_NAME, "where")},
@@ -48,12 +92,35 @@ ARITHMETIC: dict[str, Rule] = {
     "reciprocal": lambda m, x: m.div(1, x),
     "rsqrt": lambda m, x: m.div(1, m.sqrt(x)),
     "pow": _power,
-    "sign": lambda m, x: m.sub(m.less(0, x), m.less(x, 0)),
-    "sigmoid": lambda m, x: m.div(1, m.add(1, m.exp(m.mul(x, -1)))),
+    "sign": _sign,
+    "sigmoid": _sigmoid,
     "relu": lambda m, x: m.maximum(x, 0),
     "clamp": _clamp,
     "clamp_min": lambda m, x, low: m.maximum(x, low),
     "clamp_max": lambda m, x, high: m.minimum(x, high),
+}
+# A compiler has taken these apart. An eager graph keeps them whole, since each is one kernel where it is not fused.
+ARITHMETIC |= {
+    "sgn": _sign,
+    "masked_fill": lambda m, x, mask, fill: m.where(mask, fill, x),
+    "addcmul": lambda m, x, y, z, factor: m.add(x, _scaled(m, m.mul(y, z), factor)),
+    "threshold_backward": lambda m, grad, x, threshold: m.where(m.at_most(x, threshold), 0, grad),
+    "leaky_relu": lambda m, x, slope: m.where(m.less(0, x), x, m.mul(x, slope)),
+    "leaky_relu_backward": lambda m, grad, x, slope, _: m.mul(grad, m.where(m.less(0, x), 1, slope)),
+    "hardtanh": _clamp,
+    "hardtanh_backward": lambda m, grad, x, low, high: m.where(
+        m.maximum(m.at_most(x, low), m.at_most(high, x)), 0, grad
+    ),
+    "sigmoid_backward": lambda m, grad, y: m.mul(grad, m.mul(y, m.sub(1, y))),
+    "tanh_backward": lambda m, grad, y: m.mul(grad, m.sub(1, m.mul(y, y))),
+    "silu": lambda m, x: m.mul(x, _sigmoid(m, x)),
+    "silu_backward": lambda m, grad, x: m.mul(m.mul(grad, y := _sigmoid(m, x)), m.add(1, m.mul(x, m.sub(1, y)))),
+    "gelu": lambda m, x, approximate: m.mul(x, _gelu(m, x, approximate)[0]),
+    "gelu_backward": _gelu_backward,
+    "elu": _elu,
+    "elu_backward": _elu_backward,
+    "softplus": _softplus,
+    "softplus_backward": _softplus_backward,
 }
 COMPARISONS: dict[str, Rule] = {
     "eq": lambda m, x, y: m.equal(x, y),
@@ -71,6 +138,7 @@ CONNECTIVES: dict[str, Rule] = {
     "not": lambda m, x: m.equal(x, 0),
 }
 LOGIC = {f"{kind}_{name}": rule for kind in ("logical", "bitwise") for name, rule in CONNECTIVES.items()}
+HELD = frozenset((*ARITHMETIC, *COMPARISONS, *LOGIC, *nodes.CASTS, "clone"))
 
 
 def float_type(dtype: torch.dtype) -> DType | None:
@@ -84,7 +152,7 @@ def rounded(term: Term, dtype: DType) -> Term:
 def term_for(node: Node, term_of: Callable[[Node], Term]) -> Term | None:
     """None if it is no operator that a term can hold. `term_of` gives each of its tensors'."""
     name, result = name_of(node), value(node)
-    if name not in (*ARITHMETIC, *COMPARISONS, *LOGIC, *nodes.CASTS, "clone"):
+    if name not in HELD:
         return None
     tensors = [value(one) for one in node.all_input_nodes if is_tensor(one)]
     if not all(float_type(one.dtype) or one.dtype in (torch.bool, torch.int32, torch.int64) for one in tensors):

@@ -38,8 +38,9 @@ def estimate(size: int | SymInt, guesses: Mapping[Any, int]) -> int:
     """What it is in the traced call, with no guard on that. `guesses` stand for what depends on values."""
     if not isinstance(size, SymInt):
         return size
-    hint, symbols = cast(Any, size.node.shape_env).size_hint, size.node.expr.free_symbols
-    return int(size.node.expr.subs({one: hint(one, allow_none=True) or guesses.get(one, 2) for one in symbols}))
+    shapes, symbols = cast(Any, size.node.shape_env), size.node.expr.free_symbols
+    hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+    return int(size.node.expr.subs({one: hints.get(one) or guesses.get(one, 2) for one in symbols}))
 
 
 def on_a_copy() -> Any:

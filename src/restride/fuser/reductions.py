@@ -12,7 +12,7 @@ from torch.fx import Node
 from restride.fuser import nodes, pointwise, private
 from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, broadcast, fresh
 from restride.fuser.cones import Cone, Index, Operand, numbers_read, parts_of, single_index
-from restride.fuser.facts import BY_ELEMENT, PUTS, SCATTERS, Facts
+from restride.fuser.facts import BY_ELEMENT, PUTS, SCATTERS, SUMS, Facts
 from restride.fuser.nodes import Size, is_tensor, name_of, same_shape, value
 from restride.ir.arithmetic import INT32_LIMIT, dense_strides
 from restride.ir.dtypes import FLOAT32, FLOAT64
@@ -70,6 +70,7 @@ class Fusion:
     rows: Axis | None = None  # which is among those, unless it is a "dot"
     scatter: Scatter | None = None
     exponentials: Node | None = None  # the sum that makes a softmax of this maximum
+    summed: tuple[int, ...] = ()  # the dimensions to add up afterwards, the keys' among them
     operands: dict[int, Operand] = field(init=False)
     neighbours: Index | None = field(init=False)
     further: dict[Hashable, Index] = field(init=False)
@@ -102,6 +103,12 @@ class Fusion:
     def counts(self) -> list[Size]:
         """Those that must stay below `MAX_IDS`."""
         return [prod(axis.length for axis in self.cone.entries), *(index.bound for index in self.indices)]
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The nodes that it reads."""
+        base = [self.scatter.base] if self.scatter and self.scatter.base else []
+        return [*(one.tensor.node for one in self.operands.values()), *(one.ids.node for one in self.indices), *base]
 
     @property
     def indices(self) -> list[Index]:
@@ -151,7 +158,7 @@ def by_index(scatter: Scatter, facts: Facts) -> Fusion:
 
     source = Placed(scatter.source, spans) if by_element else broadcast(scatter.source, spans)
     term, rows = cone.term(source), Axis(result.shape[dim])
-    maths = Maths(FLOAT64 if result.dtype == torch.float64 else FLOAT32)
+    maths = _maths(node)
     if (alpha := given.get("alpha", 1)) != 1:
         term = maths.mul(alpha, term)
     if mask := given.get("mask"):
@@ -163,25 +170,46 @@ def by_index(scatter: Scatter, facts: Facts) -> Fusion:
 
 def by_features(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) -> Fusion | None:
     """A sum over the last features of looked-up rows. Any leading dimensions may be the entries'."""
-    if name_of(node) != "sum" or (source := node.all_input_nodes[0]) not in facts.looking_up:
+    if not (dims := _summed(node, facts)):
         return None
-    shape, dims = value(source).shape, private.arguments(node).get("dim")
-    if not (dims and shape and all(pointwise.float_type(value(one).dtype) for one in (node, source))):
-        return None
-    kept = len(shape) - len(dims)
-    if sorted(dim % len(shape) for dim in dims) != list(range(kept, len(shape))):
+    shape = value(source := node.all_input_nodes[0]).shape
+    if dims != tuple(range(kept := len(shape) - len(dims), len(shape))):
         return None
     for leading in range(1, kept + 1):
         spans = fresh(shape)
         cone = Cone(facts, axes_of(spans[:leading]), axes_of(spans[leading:]), node)
         term = cone.term(Placed(source, spans))
-        widths, indices = _lookups(cone, {n: cone.operands[n] for n in numbers_read(term)})
-        if indices and axes_of(spans[kept:]):
+        if (key := _best_key(cone, term, sorted_anyway)) and axes_of(spans[kept:]):
             _require_plain(node, facts)
-            key = indices[max(widths, key=lambda identity: (widths[identity], identity in sorted_anyway))]
-            fusion = Fusion(node, cone, term, key, "dot", len(axes_of(spans[leading:kept])), spans[:kept])
-            return _within_limits(fusion, facts)
+            dim = len(axes_of(spans[leading:kept]))
+            return _within_limits(Fusion(node, cone, _share(term, node), key, "dot", dim, spans[:kept]), facts)
     return None
+
+
+def by_entries(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) -> Fusion | None:
+    """A sum over all the entries, as a parameter's gradient is. It adds up by any key first, and then over the keys."""
+    dims = _summed(node, facts)
+    for dim in dims:
+        spans = fresh(value(source := node.all_input_nodes[0]).shape)
+        cone = Cone(facts, spans[dim].axes, axes_of((*spans[:dim], *spans[dim + 1 :])), node)
+        term = cone.term(Placed(source, spans))
+        if key := _best_key(cone, term, sorted_anyway):
+            _require_plain(node, facts)
+            spans = (*spans[:dim], Span((rows := Axis(key.bound),)), *spans[dim + 1 :])
+            return _within_limits(Fusion(node, cone, _share(term, node), key, "sum", dim, spans, rows, summed=dims), facts)
+    return None
+
+
+def as_map(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) -> Fusion | None:
+    """A pointwise value of looked-up rows that has to be stored. It is a "dot" that keeps all of its features."""
+    if node not in facts.looking_up or not pointwise.float_type(value(node).dtype):
+        return None
+    spans = fresh(value(node).shape)
+    cone = Cone(facts, axes_of(spans[:1]), axes_of(spans[1:]), node)
+    if not ((term := cone.applied(Placed(node, spans))) and (key := _best_key(cone, term, sorted_anyway))):
+        return None
+    _require_plain(node, facts)
+    return _within_limits(Fusion(node, cone, term, key, "dot", len(axes_of(spans[1:])), spans), facts)
 
 
 def maximum_behind(total: Fusion, fusions: Mapping[Node, Fusion]) -> Fusion | None:
@@ -205,6 +233,37 @@ def maximum_behind(total: Fusion, fusions: Mapping[Node, Fusion]) -> Fusion | No
     is_same &= top.dim == total.dim and same_shape(value(top.node).shape, value(total.node).shape)
     is_same &= value(total.node).itemsize <= max(value(top.node).itemsize, 4)
     return top if is_same and len(identities) == 1 else None
+
+
+def _summed(node: Node, facts: Facts) -> tuple[int, ...]:
+    """The dimensions that it adds up, if it is a sum of floats that may come from a lookup, or a mean of so many."""
+    is_sum = name_of(node) in SUMS if facts.is_eager else name_of(node) == "sum"
+    if not is_sum or (source := node.all_input_nodes[0]) not in facts.looking_up:
+        return ()
+    shape = value(source).shape
+    if not (shape and all(pointwise.float_type(value(one).dtype) for one in (node, source))):
+        return ()
+    dims = tuple(sorted(dim % len(shape) for dim in private.arguments(node).get("dim") or range(len(shape))))
+    return dims if name_of(node) == "sum" or all(isinstance(shape[dim], int) for dim in dims) else ()
+
+
+def _share(term: Term, node: Node) -> Term:
+    """What it adds to a sum or to a mean."""
+    if name_of(node) == "sum":
+        return term
+    shape = value(node.all_input_nodes[0]).shape
+    return _maths(node).div(term, prod(shape[dim] for dim in private.arguments(node).get("dim") or range(len(shape))))
+
+
+def _maths(node: Node) -> Maths:
+    return Maths(FLOAT64 if value(node).dtype == torch.float64 else FLOAT32)
+
+
+def _best_key(cone: Cone, term: Term, sorted_anyway: Container[Hashable]) -> Index | None:
+    """The order in which to visit entries that no index reduces."""
+    widths, indices = _lookups(cone, {n: cone.operands[n] for n in numbers_read(term)})
+    best = max(widths, key=lambda identity: (widths[identity], identity in sorted_anyway), default=None)
+    return indices.get(best)
 
 
 def _lookups(cone: Cone, operands: Mapping[int, Operand]) -> tuple[Counter[Hashable], dict[Hashable, Index]]:

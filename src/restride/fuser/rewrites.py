@@ -56,6 +56,8 @@ class Rewriter:
         neighbours, base, dtype, reduce = fusion.neighbours, None, result.dtype, fusion.reduce
         if fusion.exponentials:
             dtype, reduce = torch.promote_types(dtype, torch.float32), "logsumexp"
+        elif fusion.summed:
+            dtype = torch.promote_types(dtype, torch.float32)
         elif scatter and scatter.base and fusion.rows:
             base = write.arranged(Placed(scatter.base, fusion.spans), [fusion.rows], cone.features)
         made = write(
@@ -71,9 +73,12 @@ class Rewriter:
             reduce,
             bool(scatter and scatter.include_self),
             [write.size(*(axis.length for axis in cone.entries)), *(write.size(axis.length) for axis in cone.features)],
-            len(axes_of(fusion.spans[: fusion.dim])) if scatter else fusion.dim,
+            len(axes_of(fusion.spans[: fusion.dim])) if fusion.rows else fusion.dim,
             dtype,
         )
+        if fusion.summed:
+            by_key = write.reshaped(made, [span.length for span in fusion.spans])
+            made = write.cast(write(aten.sum.dim_IntList, by_key, list(fusion.summed)), result.dtype)
         if scatter and fusion.exponentials:
             self._softmax(write, made, scatter, fusion.exponentials)
         else:

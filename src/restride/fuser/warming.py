@@ -1,7 +1,7 @@
 """Starting to compile a graph's fused kernels, so that the workers have them by the time the graph first runs."""
 
-import contextlib
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from restride.backends import detect
 from restride.compiler import pipeline
 from restride.compiler.executable import Job
-from restride.errors import Refused
+from restride.errors import Pending, Refused
 from restride.fused import terms
 from restride.fuser import private
 from restride.fuser.nodes import is_tensor, value
@@ -21,9 +21,9 @@ from restride.ops.operand import Operand
 from restride.runtime import loader
 
 
-def start_compiling(graph: Graph) -> None:
-    """For the traced layouts. If the real ones differ, the first run only has to wait."""
-    seen = set()
+def start_compiling(graph: Graph) -> Callable[[], bool]:
+    """For the traced layouts. If the real ones differ, the first run only has to wait. Gives a test for their end."""
+    seen, loads = set(), []
     for target, operator in ((terms.sort, SORT), (terms.fused, FUSED)):
         for node in graph.find_nodes(op="call_function", target=target):
             device, slots = value(node).device, count(1)
@@ -38,8 +38,22 @@ def start_compiling(graph: Graph) -> None:
                     backend, forced=True, deterministic=torch.are_deterministic_algorithms_enabled()
                 )
                 job = pipeline.compile(operator, args, None, config, symbolic=False).bind(pipeline.sizes_of(args, None))
-                with contextlib.suppress(Refused):
-                    loader.loaded(job.launches if isinstance(job, Job) else (), backend, device, wait=False)
+                loads.append(partial(loader.loaded, job.launches if isinstance(job, Job) else (), backend, device))
+
+    def is_done() -> bool:
+        loads[:] = filter(_is_pending, loads)
+        return not loads
+
+    is_done()
+    return is_done
+
+
+def _is_pending(load: Callable[..., object]) -> bool:
+    try:
+        load(wait=False)
+    except Refused as refusal:
+        return isinstance(refusal, Pending)
+    return False
 
 
 def _describer(next_slot: Callable[[], int]) -> Callable[[Node], Any]:

@@ -19,7 +19,7 @@ class Settings(NamedTuple):
     checks: bool = False
     choice: detect.Choice = None
     forced: bool = False  # of a direct call
-    fuses: bool = True  # compiled graphs
+    fuses: bool = True  # compiled graphs, and PyG's layers
 
 
 active: Settings | None = None  # what the dispatcher follows now

@@ -1,0 +1,157 @@
+"""Whether one call of a layer's `propagate` or `edge_updater` is fused. If not, PyG's own code runs it."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from restride.backends import detect
+from restride.backends.profile import MIB
+from restride.diagnostics import record
+from restride.errors import Pending, Refused, Unsupported
+from restride.geometric import private
+from restride.integrations.stand_in import MAX_WIDENED_BYTES
+from restride.runtime import settings
+from restride.runtime.private import hidden_from_dynamo
+from restride.runtime.settings import Settings
+
+LEAST_BYTES, LEAST_ROW_BYTES = 64 * MIB, 64  # of the messages: less does not repay the sorts
+MOST_ROWS = 2  # of a table, for each edge. The backward pass may need a copy of it, instead of the messages.
+MOST_KINDS = 32  # of call, for one layer
+PLAIN = (Tensor, nn.Parameter)
+SETTINGS = (bool, int, float, str, type(None))
+
+
+@dataclass(eq=False)
+class Notes:
+    """On one layer. They are kept apart from it, where no copy or pickle finds them."""
+
+    build: Hashable = None
+    refusals: dict[Hashable, str] = field(default_factory=dict)  # for each kind of call so far, or ""
+
+
+_notes = WeakIdKeyDictionary()
+
+
+@hidden_from_dynamo
+def call(method: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (active := settings.active) and active.fuses:
+        try:
+            result = _fused(method, layer, args, kwargs, active)
+        except Refused as refusal:
+            if record.OPEN:
+                record.layer_called(_notes_on(layer), type(layer).__name__, method.__name__, str(refusal))
+        else:
+            if record.OPEN:
+                record.layer_called(_notes_on(layer), type(layer).__name__, method.__name__, "fused")
+            return result
+    return method(layer, *args, **kwargs)
+
+
+def _fused(
+    method: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], active: Settings
+) -> Any:
+    """Raises `Refused` before any of the layer's code has run."""
+    edges = args[0] if args else kwargs.get("edge_index")
+    if type(edges) not in PLAIN or edges.layout != torch.strided or edges.dim() != 2 or torch.jit.is_tracing():
+        raise Unsupported("its edges are not a plain edge_index")
+    if not (backend := detect.for_device(edges.device)):
+        raise Unsupported("it is not on restride's device")
+    tensors, count = list(_tensors_in((*args, *kwargs.values()))), edges.shape[1]
+    if not all(type(one) in PLAIN and one.layout == torch.strided and not one.is_nested for one in tensors):
+        raise Unsupported("an argument is not a plain tensor")
+    least = 0 if active.min_bytes is None and backend.is_interpreted else active.min_bytes
+    row_bytes, rows = max((_rows(one, layer.node_dim) for one in tensors if one.is_floating_point()), default=(0, 0))
+    if count * row_bytes < (LEAST_BYTES if least is None else max(least, 1)):
+        raise Unsupported("its messages are small")
+    if least is None and (row_bytes < LEAST_ROW_BYTES or rows > MOST_ROWS * count):
+        raise Unsupported("its messages are narrow" if row_bytes < LEAST_ROW_BYTES else "it has few edges")
+    if reason := _watcher(layer):
+        raise Unsupported(reason)
+
+    from restride.geometric import capture
+
+    notes = _notes_on(layer)
+    notes.build = notes.build or _build(layer)
+    forms = tuple(_form(one, layer.node_dim) for one in tensors)
+    kind = method, notes.build, forms, layer.training, torch.is_grad_enabled(), edges.device, active
+    if kind not in notes.refusals and len(notes.refusals) >= MOST_KINDS:
+        raise Unsupported("its arguments keep changing")
+    if reason := notes.refusals.setdefault(kind, ""):
+        raise Unsupported(reason)
+    target = capture.Target(backend, active, type(layer).__name__, _has_one_winner(edges))
+    try:
+        return capture.traced(kind, target).run(method, layer, args, kwargs, _waits(least, count * row_bytes, edges))
+    except Refused as refusal:
+        if not isinstance(refusal, Pending):
+            notes.refusals[kind] = str(refusal)
+        raise
+
+
+def _tensors_in(arguments: Any) -> Iterator[Tensor]:
+    for one in arguments:
+        if isinstance(one, Tensor):
+            yield one
+        elif isinstance(one, (tuple, list, dict)):
+            yield from _tensors_in(one.values() if isinstance(one, dict) else one)
+
+
+def _rows(tensor: Tensor, node_dim: int) -> tuple[int, int]:
+    """The bytes of each, and their number."""
+    rows = tensor.shape[node_dim] if -tensor.dim() <= node_dim < tensor.dim() else tensor.numel()
+    return tensor.nbytes // max(rows, 1), rows
+
+
+def _form(tensor: Tensor, node_dim: int) -> Hashable:
+    """Calls of different widths are traced apart, so that no width becomes a symbol."""
+    has_width = tensor.is_floating_point() and tensor.dim() > 1 and node_dim not in (-1, tensor.dim() - 1)
+    return tensor.dtype, tensor.dim(), tensor.shape[-1] if has_width else None, tensor.requires_grad
+
+
+def _build(layer: nn.Module) -> Hashable:
+    """Layers that are built alike share their traces. This proves nothing: each trace has its guards."""
+    own = ((name, one) for name, one in vars(layer).items() if isinstance(one, SETTINGS) and name != "training")
+    return tuple(map(type, layer.modules())), tuple(one.shape for one in layer.parameters()), *own
+
+
+def _watcher(layer: Any) -> str:
+    """What would see the messages, or the operators that make them."""
+    if reason := private.transform_at_work():
+        return reason
+    if layer.explain:
+        return "it is being explained"
+    for module in layer.modules():
+        if any(getattr(module, name, True) for name in _hook_tables(type(module))):
+            return "it has hooks"
+        if module is not layer and private.has_hooks(module):
+            return "a module in it has hooks"
+    return ""
+
+
+@cache
+def _hook_tables(kind: type) -> list[str]:
+    """PyG's, which it skips while it is traced. One that is not where its name says counts as full."""
+    names = (name for name in dir(kind) if name.startswith("register_") and not hasattr(nn.Module, name))
+    is_layer = hasattr(kind, "propagate")
+    return [f"{name.removeprefix('register')}s" for name in names if is_layer and name.endswith("_hook")]
+
+
+def _has_one_winner(edges: Tensor) -> bool:
+    """Whether PyG would take an extreme from torch_scatter, which gives one of several ties all of the gradient."""
+    return edges.is_cuda and getattr(sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True)
+
+
+def _waits(least: int | None, nbytes: int, edges: Tensor) -> bool:
+    """For its kernels. PyG may stand in meanwhile, unless the messages are huge or the call has to repeat."""
+    is_asked = least == 0 or settings.waits() or record.reruns()
+    repeats = torch.are_deterministic_algorithms_enabled() or private.may_run_again()
+    return is_asked or repeats or nbytes > MAX_WIDENED_BYTES or detect.is_capturing(edges.device)
+
+
+def _notes_on(layer: nn.Module) -> Notes:
+    return _notes.get(layer) or _notes.setdefault(layer, Notes())  # type: ignore[no-any-return]
