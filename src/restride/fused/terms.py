@@ -23,6 +23,7 @@ from restride.ops.fused import result_shape
 from restride.runtime import settings
 from restride.runtime.request import Request
 
+DIRECT: dict[Any, Callable[..., Tensor]] = {}  # each operator, for plain tensors that need no dispatcher
 IN_PYTORCH: dict[str, Callable[..., Tensor]] = {
     "cast": lambda x: x,
     "equal": torch.eq,
@@ -107,7 +108,8 @@ def _define(schema: str, operator: Operator, pytorch: Callable[..., Tensor], fak
 
     define_opaque(f"{operator.name}{schema} -> Tensor", run, fake, tags=[torch.Tag.flexible_layout])
     SERVED[f"restride::{operator.name}"] = operator, operator.name
-    return getattr(torch.ops.restride, operator.name).default
+    DIRECT[defined := getattr(torch.ops.restride, operator.name).default] = run
+    return defined
 
 
 sort = _define("(Tensor index, SymInt[] sizes, bool wraps)", SORT, reference.sort, steps.sort_traced)

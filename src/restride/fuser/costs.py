@@ -13,7 +13,7 @@ import torch
 
 from restride.backends.profile import MIB, Backend
 from restride.fuser.cones import IDS, Operand
-from restride.fuser.facts import BY_ELEMENT, PUTS, SUMS, Facts
+from restride.fuser.facts import BY_ELEMENT, PUTS, Facts
 from restride.fuser.nodes import name_of, value
 from restride.fuser.reductions import Fusion, Scatter
 from restride.ir.terms import Read
@@ -186,9 +186,6 @@ class EagerCosts(Costs):
         return "left"
 
     def _refusal(self, fusion: Fusion) -> str:
-        is_narrow_map = fusion.reduce == "dot" and name_of(fusion.node) not in SUMS and not self._spares_rows(fusion)
-        if self._min_bytes is None and is_narrow_map:
-            return "it would be no faster"
         is_along_fibers = self._min_bytes is None and fusion.scatter and self._is_along_fibers(fusion.scatter)
         return "its index runs along the contiguous axis" if is_along_fibers else ""
 

@@ -54,6 +54,8 @@ def fuse(
         save_for_ties(scatter, fusions.get(node))
     if is_eager:
         fusions |= _maps(graph, fusions, facts)
+        for fusion in fusions.values():
+            fusion.quotient = reductions.mean_of(fusion, fusions)
     costs = (EagerCosts if is_eager else Costs)(facts, backend, min_bytes)
     for fusion in [one for one in fusions.values() if not backend.float64 and one.needs_float64]:
         reasons[fusion.node] = NO_FLOAT64.format(backend.name)
@@ -127,7 +129,7 @@ def _maps(graph: Graph, fusions: dict[Node, Fusion], facts: Facts) -> dict[Node,
 
 
 def _described(fusion: Fusion) -> str:
-    kind = "softmax" if fusion.exponentials else fusion.reduce
+    kind = "softmax" if fusion.exponentials else "mean" if fusion.quotient else fusion.reduce
     entries, features = ([str(axis.length) for axis in axes] for axes in (fusion.cone.entries, fusion.cone.features))
     operands = (f"{tensor.node.name}{'[ids]' * bool(lookup)}" for tensor, lookup in fusion.operands.values())
     return f"{kind} over {' x '.join(entries + features)}, of {', '.join(operands) or 'a constant'}"

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from restride.fuser import nodes, pointwise, private
-from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, broadcast, fresh
+from restride.fuser.axes import Axis, Placed, Span, Spans, axes_of, behind_view, broadcast, fresh
 from restride.fuser.cones import Cone, Index, Operand, numbers_read, parts_of, single_index
 from restride.fuser.facts import BY_ELEMENT, PUTS, SCATTERS, SUMS, Facts
 from restride.fuser.nodes import Size, is_tensor, name_of, same_shape, value
@@ -70,6 +70,7 @@ class Fusion:
     rows: Axis | None = None  # which is among those, unless it is a "dot"
     scatter: Scatter | None = None
     exponentials: Node | None = None  # the sum that makes a softmax of this maximum
+    quotient: Node | None = None  # the division that makes a mean of this sum
     summed: tuple[int, ...] = ()  # the dimensions to add up afterwards, the keys' among them
     operands: dict[int, Operand] = field(init=False)
     neighbours: Index | None = field(init=False)
@@ -214,9 +215,7 @@ def as_map(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) -> Fusi
 
 def maximum_behind(total: Fusion, fusions: Mapping[Node, Fusion]) -> Fusion | None:
     """If it is a softmax's sum of `exp(x - top[ids])`, the maximum of `x` over the same ids that `top` is."""
-    if not total.scatter or total.scatter.base or total.reduce != "sum" or total.scatter.given.get("alpha", 1) != 1:
-        return None
-    if "mask" in total.scatter.given or name_of(power := _unwidened(total.scatter.source)) != "exp":
+    if not (total.scatter and _is_plain_sum(total)) or name_of(power := _unwidened(total.scatter.source)) != "exp":
         return None
     if name_of(shifted := _unwidened(power.all_input_nodes[0])) != "sub" or len(shifted.all_input_nodes) != 2:
         return None
@@ -233,6 +232,33 @@ def maximum_behind(total: Fusion, fusions: Mapping[Node, Fusion]) -> Fusion | No
     is_same &= top.dim == total.dim and same_shape(value(top.node).shape, value(total.node).shape)
     is_same &= value(total.node).itemsize <= max(value(top.node).itemsize, 4)
     return top if is_same and len(identities) == 1 else None
+
+
+def mean_of(total: Fusion, fusions: Mapping[Node, Fusion]) -> Node | None:
+    """The node that divides this sum by `count.clamp(min=1)`, where `count` adds up ones by the same ids."""
+    if not (_is_plain_sum(total) and total.rows and len(users := list(total.node.users)) == 1):
+        return None
+    if (quotient := users[0]).target is not torch.ops.aten.div.Tensor or quotient.args[0] is not total.node:
+        return None
+    if len(quotient.all_input_nodes) != 2 or not is_tensor(by := quotient.all_input_nodes[1]):
+        return None
+    divisor = broadcast(by, total.spans)
+    while behind := behind_view(divisor):
+        divisor = behind
+    if name_of(divisor.node) != "clamp" or list(private.arguments(divisor.node).values())[1:] != [1, None]:
+        return None
+    if not ((count := fusions.get(divisor.node.all_input_nodes[0])) and count.scatter and _is_plain_sum(count)):
+        return None
+    is_count = nodes.constant(count.scatter.source) == 1 and divisor.spans == (Span((total.rows,)),)
+    is_count &= count.cone.identity(count.key) == total.cone.identity(total.key)
+    is_alike = same_shape(value(quotient).shape, value(total.node).shape) and value(quotient).is_contiguous()
+    return quotient if is_count and is_alike and value(quotient).dtype == value(total.node).dtype else None
+
+
+def _is_plain_sum(fusion: Fusion) -> bool:
+    if not (scatter := fusion.scatter) or scatter.base or fusion.reduce != "sum":
+        return False
+    return scatter.given.get("alpha", 1) == 1 and "mask" not in scatter.given
 
 
 def _summed(node: Node, facts: Facts) -> tuple[int, ...]:

@@ -56,6 +56,8 @@ class Rewriter:
         neighbours, base, dtype, reduce = fusion.neighbours, None, result.dtype, fusion.reduce
         if fusion.exponentials:
             dtype, reduce = torch.promote_types(dtype, torch.float32), "logsumexp"
+        elif fusion.quotient:
+            reduce = "mean"
         elif fusion.summed:
             dtype = torch.promote_types(dtype, torch.float32)
         elif scatter and scatter.base and fusion.rows:
@@ -71,7 +73,7 @@ class Rewriter:
             written(fusion.term, {number: place for place, number in enumerate(fusion.operands)}),
             base,
             reduce,
-            bool(scatter and scatter.include_self),
+            bool(scatter and scatter.include_self and not fusion.quotient),
             [write.size(*(axis.length for axis in cone.entries)), *(write.size(axis.length) for axis in cone.features)],
             len(axes_of(fusion.spans[: fusion.dim])) if fusion.rows else fusion.dim,
             dtype,
@@ -82,7 +84,7 @@ class Rewriter:
         if scatter and fusion.exponentials:
             self._softmax(write, made, scatter, fusion.exponentials)
         else:
-            self.replacements[fusion.node] = write.reshaped(made, result.shape)
+            self.replacements[fusion.quotient or fusion.node] = write.reshaped(made, result.shape)
 
     def widen(self, scatter: Scatter) -> None:
         write, node = Writer(scatter.node, self._facts), scatter.node

@@ -4,52 +4,57 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from restride.backends import detect
-from restride.backends.profile import MIB
+from restride.backends.profile import MIB, Backend
 from restride.diagnostics import record
-from restride.errors import Pending, Refused, Unsupported
+from restride.errors import Refused, Unsupported
 from restride.geometric import private
 from restride.integrations.stand_in import MAX_WIDENED_BYTES
 from restride.runtime import settings
+from restride.runtime.bounded import BoundedCache
 from restride.runtime.private import hidden_from_dynamo
 from restride.runtime.settings import Settings
 
-LEAST_BYTES, LEAST_ROW_BYTES = 64 * MIB, 64  # of the messages: less does not repay the sorts
+if TYPE_CHECKING:
+    from restride.geometric.capture import Traced
+
+LEAST_BYTES = 256 * MIB  # of the messages. With less, the device saves less time than the host spends.
+LEAST_ROW_BYTES = 64  # narrower ones do not repay the sorts
 MOST_ROWS = 2  # of a table, for each edge. The backward pass may need a copy of it, instead of the messages.
 MOST_KINDS = 32  # of call, for one layer
 PLAIN = (Tensor, nn.Parameter)
-SETTINGS = (bool, int, float, str, type(None))
 
 
 @dataclass(eq=False)
 class Notes:
-    """On one layer. They are kept apart from it, where no copy or pickle finds them."""
+    """On one layer, for each kind of call. They are kept apart from it, where no copy or pickle finds them."""
 
-    build: Hashable = None
-    refusals: dict[Hashable, str] = field(default_factory=dict)  # for each kind of call so far, or ""
+    traces: dict[Hashable, "Traced"] = field(default_factory=dict)
+    moved: set[Hashable] = field(default_factory=set)  # to traces of its own, since the shared ones were full
+    refusals: dict[Hashable, str] = field(default_factory=dict)
 
 
 _notes = WeakIdKeyDictionary()
+_shared: BoundedCache["Traced"] = BoundedCache(256)  # by all layers, since each trace has its guards
 
 
 @hidden_from_dynamo
 def call(method: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (active := settings.active) and active.fuses:
+        outcome = "fused"
         try:
-            result = _fused(method, layer, args, kwargs, active)
+            return _fused(method, layer, args, kwargs, active)
         except Refused as refusal:
+            outcome = str(refusal)
+        finally:
             if record.OPEN:
-                record.layer_called(_notes_on(layer), type(layer).__name__, method.__name__, str(refusal))
-        else:
-            if record.OPEN:
-                record.layer_called(_notes_on(layer), type(layer).__name__, method.__name__, "fused")
-            return result
+                record.layer_called(_notes_on(layer), type(layer).__name__, method.__name__, outcome)
     return method(layer, *args, **kwargs)
 
 
@@ -74,23 +79,33 @@ def _fused(
     if reason := _watcher(layer):
         raise Unsupported(reason)
 
+    forms = tuple(_form(one, layer.node_dim) for one in tensors)
+    kind = method, type(layer), forms, layer.training, torch.is_grad_enabled(), edges.device, active
+    return _run(kind, (method, layer, args, kwargs), backend, active, _waits(least, count * row_bytes, edges))
+
+
+def _run(kind: Hashable, call: tuple[Any, ...], backend: Backend, active: Settings, waits: bool) -> Any:
     from restride.geometric import capture
 
-    notes = _notes_on(layer)
-    notes.build = notes.build or _build(layer)
-    forms = tuple(_form(one, layer.node_dim) for one in tensors)
-    kind = method, notes.build, forms, layer.training, torch.is_grad_enabled(), edges.device, active
-    if kind not in notes.refusals and len(notes.refusals) >= MOST_KINDS:
-        raise Unsupported("its arguments keep changing")
-    if reason := notes.refusals.setdefault(kind, ""):
-        raise Unsupported(reason)
-    target = capture.Target(backend, active, type(layer).__name__, _has_one_winner(edges))
+    notes = _notes_on(layer := call[1])
+    if kind in notes.refusals:
+        raise Unsupported(notes.refusals[kind])
+    if kind not in notes.traces:
+        if len(notes.traces) >= MOST_KINDS:
+            raise Unsupported("its arguments keep changing")
+        if kind in notes.moved or not (shared := _shared.get(kind)):
+            target = capture.Target(backend, active, type(layer).__name__, _has_one_winner(backend))
+            _shared.put(kind, shared := capture.Traced(target))
+        notes.traces[kind] = shared
     try:
-        return capture.traced(kind, target).run(method, layer, args, kwargs, _waits(least, count * row_bytes, edges))
-    except Refused as refusal:
-        if not isinstance(refusal, Pending):
+        return notes.traces[kind].run(*call, waits=waits)
+    except Unsupported as refusal:
+        if kind in notes.moved or not isinstance(refusal, capture.Full):
             notes.refusals[kind] = str(refusal)
-        raise
+            raise
+    notes.moved.add(kind)
+    del notes.traces[kind]
+    return _run(kind, call, backend, active, waits)
 
 
 def _tensors_in(arguments: Any) -> Iterator[Tensor]:
@@ -109,14 +124,8 @@ def _rows(tensor: Tensor, node_dim: int) -> tuple[int, int]:
 
 def _form(tensor: Tensor, node_dim: int) -> Hashable:
     """Calls of different widths are traced apart, so that no width becomes a symbol."""
-    has_width = tensor.is_floating_point() and tensor.dim() > 1 and node_dim not in (-1, tensor.dim() - 1)
-    return tensor.dtype, tensor.dim(), tensor.shape[-1] if has_width else None, tensor.requires_grad
-
-
-def _build(layer: nn.Module) -> Hashable:
-    """Layers that are built alike share their traces. This proves nothing: each trace has its guards."""
-    own = ((name, one) for name, one in vars(layer).items() if isinstance(one, SETTINGS) and name != "training")
-    return tuple(map(type, layer.modules())), tuple(one.shape for one in layer.parameters()), *own
+    widths = tensor.shape[node_dim:][1:] if tensor.is_floating_point() else ()
+    return tensor.dtype, tensor.dim(), widths, tensor.requires_grad
 
 
 def _watcher(layer: Any) -> str:
@@ -125,6 +134,8 @@ def _watcher(layer: Any) -> str:
         return reason
     if layer.explain:
         return "it is being explained"
+    if private.is_replica(layer):
+        return "DataParallel makes it anew at every step"
     for module in layer.modules():
         if any(getattr(module, name, True) for name in _hook_tables(type(module))):
             return "it has hooks"
@@ -141,9 +152,9 @@ def _hook_tables(kind: type) -> list[str]:
     return [f"{name.removeprefix('register')}s" for name in names if is_layer and name.endswith("_hook")]
 
 
-def _has_one_winner(edges: Tensor) -> bool:
+def _has_one_winner(backend: Backend) -> bool:
     """Whether PyG would take an extreme from torch_scatter, which gives one of several ties all of the gradient."""
-    return edges.is_cuda and getattr(sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True)
+    return backend.device_type == "cuda" and getattr(sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True)
 
 
 def _waits(least: int | None, nbytes: int, edges: Tensor) -> bool:

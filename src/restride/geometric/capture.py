@@ -7,15 +7,14 @@ after the graph. What it cannot follow, it refuses, and then nothing has happene
 """
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from itertools import count
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from restride.backends.profile import Backend
 from restride.errors import Pending, Refused, Unsupported
@@ -43,9 +42,17 @@ class Target(NamedTuple):
     has_one_winner: bool
 
 
+class Full(Unsupported):
+    """A `Traced` takes no more traces."""
+
+
+class _Untraced(Exception):
+    """No program's guards hold, and Dynamo has made no other."""
+
+
 class _Thread(threading.local):
-    waits = True
-    has_started = False  # the program, after which an error is the caller's
+    waits = True  # for the program's kernels
+    has_started = False  # the program, after which an error is not the tracer's
 
 
 _thread, _lock, _numbers = _Thread(), Lock(), count()
@@ -53,7 +60,7 @@ _thread, _lock, _numbers = _Thread(), Lock(), count()
 
 def _entry(method: Callable[..., Any], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():
-        raise Pending("torch.compile is switched off")
+        raise _Untraced
     return method(layer, *args, **kwargs)
 
 
@@ -62,29 +69,36 @@ class Traced:
 
     def __init__(self, target: Target) -> None:
         self._target, self._count = target, 0
-        code = _entry.__code__.replace(co_name=f"{target.layer}_{next(_numbers)}")
-        self._entry = torch.compile(FunctionType(code, dict(globals())), backend=self._program, fullgraph=True)
+        entry = FunctionType(_entry.__code__.replace(co_name=f"{target.layer}_{next(_numbers)}"), dict(globals()))
+        self._known = private.without_tracing(entry)
+        self._tracing = torch.compile(entry, backend=self._program, fullgraph=True)
 
-    def run(
-        self, method: Callable[..., Any], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], waits: bool
-    ) -> Any:
-        with _lock, private.exact_tracing():
-            _thread.waits, _thread.has_started = waits, False
+    def run(self, *call: Any, waits: bool) -> Any:
+        """Takes the arguments of `_entry`. After `Refused`, nothing has happened that the method would not do again."""
+        _thread.waits, _thread.has_started = waits, False
+        try:
             try:
-                return self._entry(method, layer, args, kwargs)
-            except Exception as error:
-                if _thread.has_started or isinstance(error, Refused):
-                    raise
-                raise _refusal(error) from None
+                return self._known(*call)
+            except _Untraced:
+                pass
+            with _lock, private.exact_tracing():
+                return self._tracing(*call)
+        except _Untraced:
+            raise Pending("torch.compile is switched off") from None
+        except IndexError as error:  # PyG has its own words for that
+            raise (Pending("an index is bad") if _thread.has_started else _refusal(error)) from None
+        except Exception as error:
+            if _thread.has_started:
+                raise
+            raise _refusal(error) from None
 
     def _program(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self._count += 1
-        if self._count > MOST_TRACES:
-            raise Unsupported("what it depends on keeps changing")
+        if self._count == MOST_TRACES:
+            raise Full("what it depends on keeps changing")
         _require_transparent(module, inputs)
         (backend, active, layer, has_one_winner), verdicts = self._target, []
 
-        def fuse(graph: torch.fx.Graph) -> bool:
+        def fuse(graph: Graph) -> bool:
             verdicts.extend(own := graph_pass.fuse(graph, backend, active.operators, active.min_bytes, is_eager=True))
             return any(verdict.outcome == "fused" for verdict in own)
 
@@ -97,6 +111,7 @@ class Traced:
         listing.show(f"a {layer}", verdicts)
         if not (parts := [one for one in program.children() if isinstance(one, Passes)]):
             raise Unsupported("fusing would spare it nothing")
+        self._count += 1
 
         def run(*args: Any) -> Any:
             if not (_thread.waits or all(part.is_compiled() for part in parts)):
@@ -106,17 +121,6 @@ class Traced:
                 return program.forward(*args)
 
         return run
-
-
-@lru_cache(maxsize=256)
-def _traced(kind: Hashable) -> list[Traced]:
-    return []
-
-
-def traced(kind: Hashable, target: Target) -> Traced:
-    if not (found := _traced(kind)):
-        found.append(Traced(target))
-    return found[0]
 
 
 def _require_transparent(module: GraphModule, inputs: Sequence[Any]) -> None:
@@ -136,7 +140,7 @@ def _is_extreme(node: Node) -> bool:
 
 
 def _refusal(error: Exception) -> Refused:
+    if isinstance(cause := getattr(error, "inner_exception", error), Refused):
+        return cause
     logger.info("a layer could not be traced", exc_info=True)
-    cause = getattr(error, "inner_exception", error)
-    first_line = str(cause).strip().partition("\n")[0] or type(cause).__name__
-    return cause if isinstance(cause, Refused) else Unsupported(f"it cannot be traced: {first_line}")
+    return Unsupported(f"it cannot be traced: {[*str(cause).strip().splitlines(), type(cause).__name__][0]}")

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from restride.errors import Unsupported
+from restride.fused import terms
 from restride.fuser import nodes
 from restride.fuser.facts import SCATTERS
 from restride.fuser.nodes import is_tensor, name_of, value
@@ -81,6 +82,7 @@ def copied(node: Node, graph: Graph, copies: dict[Node, Node]) -> Node:
     copy = graph.node_copy(node, copies.__getitem__)
     if node.target is aten.view.default or name_of(node) == "_unsafe_view":
         copy.target = aten.reshape.default
+    copy.target = terms.DIRECT.get(copy.target, copy.target)
     return copy
 
 

@@ -77,10 +77,10 @@ class Joint:
         return {node for node, own in readers.items() if not forward.issuperset(own)}
 
     def by_entry(self) -> set[Node]:
-        """What fused nodes read a row of for each entry."""
+        """What fused nodes read a whole row of for each entry."""
         given = map(arguments, self.graph.find_nodes(op="call_function", target=terms.fused))
         pairs = (pair for one in given for pair in zip(one["operands"], one["rows"].split(), strict=True))
-        return {nodes.viewed(node) for node, row in pairs if row == "entry" and not nodes.same(len(value(node)), 1)}
+        return {nodes.viewed(node) for node, row in pairs if row == "entry" and _is_whole(value(node))}
 
     def saved(self) -> list[Node]:
         """What the backward pass takes from the forward one. It makes views and constants again, but no sizes."""
@@ -161,6 +161,10 @@ def _unfused_backward(ctx: Any, saved: dict[int, Tensor], tangents: Sequence[Ten
             else:
                 inputs.append(form)
         return _gradients(ctx.passes.unfused(*inputs), inputs, tangents, create_graph)
+
+
+def _is_whole(operand: Tensor) -> bool:
+    return operand.dim() > 1 and not any(nodes.same(size, 1) for size in operand.shape)
 
 
 def _form(given: Any) -> Any:

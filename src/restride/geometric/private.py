@@ -1,11 +1,12 @@
 """The private names of torch that fusing a layer uses."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.utils._device import DeviceContext
 
 from restride.runtime.private import has_modes, may_be_transforming
 
@@ -24,6 +25,13 @@ def exact_tracing() -> contextlib.AbstractContextManager[Any]:
     from torch._dynamo import config
 
     return cast(contextlib.AbstractContextManager[Any], config.patch(EXACT))
+
+
+def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs what Dynamo has made of the function already, or else the function as it is."""
+    from torch._dynamo import run
+
+    return cast(Callable[..., Any], run(function))
 
 
 @contextlib.contextmanager
@@ -55,10 +63,12 @@ def has_hooks(module: nn.Module) -> bool:
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
 
 
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
 def transform_at_work() -> str:
     """Anything of this thread's that is to see each operator or module. A default device does no harm."""
-    from torch.utils._device import DeviceContext
-
     if may_be_transforming():
         return "torch.func or forward mode is at work"
     if has_modes() or any(type(one) is not DeviceContext for one in torch.overrides._get_current_function_mode_stack()):
