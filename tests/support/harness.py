@@ -263,7 +263,7 @@ def needs_geometric():
     except AttributeError as error:
         if hasattr(torch.jit, "script"):
             raise
-        pytest.skip(f"PyTorch Geometric cannot be imported with this torch: {error}")
+        pytest.skip(f"PyTorch Geometric cannot be imported with this torch: {error}", allow_module_level=True)
 
 
 def python(*arguments, cwd=None, executable=sys.executable, **environment):

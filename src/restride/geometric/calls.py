@@ -36,7 +36,7 @@ class Notes:
     """On one layer, for each kind of call. They are kept apart from it, where no copy or pickle finds them."""
 
     traces: dict[Hashable, "Traced"] = field(default_factory=dict)
-    moved: set[Hashable] = field(default_factory=set)  # to traces of its own, since the shared ones were full
+    moved: set[Hashable] = field(default_factory=set)  # to traces of its own, since the shared ones were spent
     refusals: dict[Hashable, str] = field(default_factory=dict)
 
 
@@ -70,7 +70,7 @@ def _fused(
     tensors, count = list(_tensors_in((*args, *kwargs.values()))), edges.shape[1]
     if not all(type(one) in PLAIN and one.layout == torch.strided and not one.is_nested for one in tensors):
         raise Unsupported("an argument is not a plain tensor")
-    least = 0 if active.min_bytes is None and backend.is_interpreted else active.min_bytes
+    least = _least_bytes(backend, active)
     row_bytes, rows = max((_rows(one, layer.node_dim) for one in tensors if one.is_floating_point()), default=(0, 0))
     if count * row_bytes < (LEAST_BYTES if least is None else max(least, 1)):
         raise Unsupported("its messages are small")
@@ -100,12 +100,17 @@ def _run(kind: Hashable, call: tuple[Any, ...], backend: Backend, active: Settin
     try:
         return notes.traces[kind].run(*call, waits=waits)
     except Unsupported as refusal:
-        if kind in notes.moved or not isinstance(refusal, capture.Full):
+        if kind in notes.moved or not isinstance(refusal, capture.Spent):
             notes.refusals[kind] = str(refusal)
             raise
     notes.moved.add(kind)
     del notes.traces[kind]
     return _run(kind, call, backend, active, waits)
+
+
+def _least_bytes(backend: Backend, active: Settings) -> int | None:
+    """What replaces the default rule, if anything. The interpreter is there to run kernels, not to be quick."""
+    return 0 if active.min_bytes is None and backend.is_interpreted else active.min_bytes
 
 
 def _tensors_in(arguments: Any) -> Iterator[Tensor]:

@@ -22,6 +22,7 @@ from restride.fuser import graph_pass, listing
 from restride.fuser.nodes import name_of
 from restride.fuser.private import arguments
 from restride.geometric import graphs, private, stages
+from restride.geometric.classes import Methods, classes_of
 from restride.geometric.passes import Passes, fused
 from restride.ir.reduction import EXTREMES
 from restride.log import logger
@@ -42,8 +43,11 @@ class Target(NamedTuple):
     has_one_winner: bool
 
 
-class Full(Unsupported):
-    """A `Traced` takes no more traces."""
+class Spent(Unsupported):
+    """A `Traced` takes no more traces, or its classes have changed."""
+
+    def __str__(self) -> str:
+        return "what it depends on keeps changing"
 
 
 class _Untraced(Exception):
@@ -71,10 +75,14 @@ class Traced:
         self._target, self._count = target, 0
         entry = FunctionType(_entry.__code__.replace(co_name=f"{target.layer}_{next(_numbers)}"), dict(globals()))
         self._known = private.without_tracing(entry)
-        self._tracing = torch.compile(entry, backend=self._program, fullgraph=True)
+        options: Any = {"guard_filter_fn": self._note_classes}
+        self._tracing = torch.compile(entry, backend=self._program, fullgraph=True, options=options)
+        self._methods: dict[type, Methods] = {}
 
     def run(self, *call: Any, waits: bool) -> Any:
         """Takes the arguments of `_entry`. After `Refused`, nothing has happened that the method would not do again."""
+        if any(map(Methods.have_changed, self._methods.values())):
+            raise Spent
         _thread.waits, _thread.has_started = waits, False
         try:
             try:
@@ -92,9 +100,15 @@ class Traced:
                 raise
             raise _refusal(error) from None
 
+    def _note_classes(self, guards: Sequence[Any]) -> list[bool]:
+        """Of all the objects that a trace has read. It keeps every guard."""
+        kinds = classes_of(guard.value for guard in guards if guard.has_value)
+        self._methods = {kind: Methods(kind) for kind in kinds} | self._methods
+        return [True] * len(guards)
+
     def _program(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._count == MOST_TRACES:
-            raise Full("what it depends on keeps changing")
+            raise Spent
         _require_transparent(module, inputs)
         (backend, active, layer, has_one_winner), verdicts = self._target, []
 

@@ -38,12 +38,13 @@ def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
 def tracing() -> Iterator[Any]:
     """In a back end of Dynamo's: the mode of its fake tensors, whose sizes it will guard."""
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as without_saving_hooks
     from torch._guards import TracingContext
 
     was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # or it would keep fake weights
     try:
-        with enable_python_dispatcher():
+        with enable_python_dispatcher(), without_saving_hooks():
             yield TracingContext.get().fake_mode
     finally:
         torch.set_autocast_cache_enabled(was_caching)
