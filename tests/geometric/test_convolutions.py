@@ -53,7 +53,9 @@ def test_no_messages_are_stored(name):
 
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
-@pytest.mark.parametrize("aggr", ["sum", "mean", "min", "max", "var", "softmax", ["mean", "min", "max", "sum"]], ids=str)
+@pytest.mark.parametrize(
+    "aggr", ["sum", "mean", "min", "max", "var", "softmax", ["mean", "min", "max", "sum"]], ids=str
+)
 def test_bipartite_graphs_and_each_aggregation(aggr, flow):
     ends = [ids(NODES, EDGES), ids(5, EDGES)][:: 1 if flow == "source_to_target" else -1]
     x = floats(NODES, WIDTH), floats(6, WIDTH)
@@ -126,7 +128,9 @@ def test_a_heterogeneous_graph():
 
 
 def test_around_a_perceptron_the_lookups_and_the_reduction_are_fused():
-    layer = G.EdgeConv(nn.Sequential(nn.Linear(2 * WIDTH, WIDTH), nn.ReLU(inplace=True), nn.Linear(WIDTH, 4), nn.SiLU()))
+    layer = G.EdgeConv(
+        nn.Sequential(nn.Linear(2 * WIDTH, WIDTH), nn.ReLU(inplace=True), nn.Linear(WIDTH, 4), nn.SiLU())
+    )
     assert assert_fused(layer, *graph())[FUSED].served >= 4
 
 

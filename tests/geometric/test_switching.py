@@ -1,16 +1,19 @@
 """Standing in front of PyG's classes leaves no trace, in them or in what is saved."""
 
 import copy
+import gc
 import io
 import json
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import pytest
 import torch
 from fusing import assert_near
 from harness import DEVICE, python
-from layered import FUSED, WIDTH, G, assert_fused, compare, graph, outcomes
+from layered import FUSED, WIDTH, G, Layer, assert_fused, compare, graph, outcomes
 
 import restride
 from restride.geometric import patching
@@ -107,7 +110,7 @@ def test_copies_and_pickles_hold_nothing_of_ours():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("name", ["SAGEConv", "GATConv"])
+@pytest.mark.parametrize("name", ["SAGEConv", "TransformerConv"])
 def test_torchscript(name):
     args = graph()
     with restride.use(min_bytes=0):
@@ -124,6 +127,42 @@ def test_torch_compile_sees_the_layers_own_code_and_compiles_once():
             got = compiled(*args)
         assert_near([got], [layer(*args)])
     assert len(graphs) == 1 and not calls.layers
+
+
+def test_torch_compile_with_a_graph_break_in_a_message(capsys):
+    layer, args = Layer(lambda self, x_i, x_j, e: print("break") or x_i * x_j), graph()
+    with restride.use(min_bytes=0):
+        got = torch.compile(layer, backend="eager")(*args)
+    assert capsys.readouterr().out == "break\n"
+    assert_near([got], [layer(*args)])
+
+
+def test_nothing_keeps_a_layer_or_its_tensors_alive():
+    def step(layer):
+        x, edges = graph()
+        (out := layer(x, edges)).sum().backward()
+        return [weakref.ref(one) for one in (x, edges, out)]
+
+    layer = G.TransformerConv(WIDTH, 2).to(DEVICE)
+    with restride.use(min_bytes=0):
+        first = step(layer)
+        gc.collect()
+        gc.disable()
+        try:
+            assert not any(one() is not None for one in (*first, *step(layer)))
+        finally:
+            gc.enable()
+    layer = weakref.ref(layer)
+    gc.collect()
+    assert layer() is None
+
+
+def test_threads_share_a_layer():
+    layer, graphs = Layer(lambda self, x_i, x_j, e: x_i - x_j, "mean"), [graph(9 + n, 50 + n) for n in range(3)]
+    with restride.use(min_bytes=0), restride.record() as calls, ThreadPoolExecutor(3) as pool:
+        got = list(pool.map(lambda args: layer(*args), graphs))
+    assert_near(got, [layer(*args) for args in graphs])
+    assert calls.layers == {"Layer#1.propagate": {"fused": 3}}
 
 
 def test_after_a_reset_of_the_compiler():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import random
 import sys
 
@@ -22,7 +23,9 @@ from restride.geometric import capture
 from restride.geometric.passes import Passes
 
 SCALE = 2.0
-CHANGES = "attribute closure global list mode function method class override helper reload default rebound recoded own aggr"
+CHANGES = (
+    "attribute closure global list mode function method class override helper reload default rebound recoded own aggr"
+)
 
 
 def gated(self, x_i, x_j, edge_attr):
@@ -30,8 +33,26 @@ def gated(self, x_i, x_j, edge_attr):
 
 
 class Helper:
+    factor = 2
+
     def scaled(self, x, by=2):
         return by * x
+
+    @classmethod
+    def by_class(cls):
+        return cls.factor
+
+    def by_default(self, factors=[3]):  # noqa: B006
+        return factors[0]
+
+    @functools.cache  # noqa: B019
+    def by_cache(self):
+        return SCALE
+
+
+@functools.cache
+def remembered():
+    return SCALE
 
 
 class Doubling(TorchDispatchMode):
@@ -89,6 +110,34 @@ def test_what_changed_since_tracing_is_followed(what, monkeypatch):
     assert_fused(layer, *args)
 
 
+def test_a_methods_own_closure_is_followed():
+    factor, table, weight = 2.0, {"shift": 1}, rand(WIDTH)
+
+    class Closing(G.MessagePassing):
+        def forward(self, x, edge_index):
+            return self.propagate(edge_index, x=x)
+
+        def message(self, x_j):
+            return x_j * factor * weight * SCALE + table["shift"]
+
+    layer, args = Closing(), graph()
+    assert_fused(layer, *args)
+    factor = 5.0
+    assert_fused(layer, *args)
+    table["shift"], weight = 4, rand(WIDTH)
+    assert_fused(layer, *args)
+
+
+@pytest.mark.filterwarnings("ignore:.*lru_cache")  # Dynamo's
+@pytest.mark.parametrize("name", ["by_class", "by_default", "by_cache", "remembered"])
+def test_what_cannot_be_guarded_is_left_alone(name):
+    def message(self, x_i, x_j, edge_attr):
+        return x_j * (remembered if name == "remembered" else getattr(helper, name))()
+
+    helper = Helper()
+    assert_left("cache" if name.endswith(("cache", "remembered")) else "cannot be guarded", Layer(message), *graph())
+
+
 def test_a_side_effect_happens_once_in_every_call(monkeypatch):
     def message(self, x_i, x_j, edge_attr):
         self.count += 1
@@ -138,25 +187,33 @@ UNTRACEABLE = {
     "overwriting": overwriting,
     "statistics": lambda self, x_i, x_j, e: self.norm(x_j),
 }
+REASONS = {
+    "function": "would not keep",
+    "no_grad": "would not keep",
+    "overwriting": "in place",
+    "statistics": "in place",
+}
 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", UNTRACEABLE)
 def test_what_a_trace_would_lose_is_left_alone(name, capsys):
     layer = Layer(UNTRACEABLE[name], norm=nn.BatchNorm1d(WIDTH))
-    assert_left("it ", layer, *graph())
+    assert_left(REASONS.get(name, "cannot be traced|values|would not keep"), layer, *graph())
     assert layer.norm.num_batches_tracked == (name == "statistics")
     assert capsys.readouterr().out.count("Size") == 2 * (name == "print")
 
 
-def test_random_numbers_are_drawn_afresh_and_in_the_same_order():
-    layer, args = Layer(lambda self, x_i, x_j, e: x_j * random.random() + torch.randn_like(x_i)), graph()
+@pytest.mark.parametrize("by_python", [False, True])
+def test_random_numbers_are_drawn_afresh_and_in_the_same_order(by_python):
+    layer = Layer(lambda self, x_i, x_j, e: x_j * (random.random() if by_python else torch.randn_like(x_i)))
+    args = graph()
 
     def twice():
         random.seed(0), torch.manual_seed(0)
         return [layer(*args), layer(*args), torch.rand(3, device=DEVICE), torch.tensor(random.random())]
 
-    same(twice, "")
+    same(twice, "" if by_python else "fused")  # only newer releases of Dynamo follow Python's
 
 
 @pytest.mark.sampled(3)
@@ -252,7 +309,9 @@ def test_checkpointing_as_the_sizes_change(use_reentrant):
     def step():
         torch.manual_seed(0)
         leaves = [x.detach().requires_grad_() for x, _ in graphs]
-        both = [checkpoint(layer, x, one[1], use_reentrant=use_reentrant) for x, one in zip(leaves, graphs, strict=True)]
+        both = [
+            checkpoint(layer, x, one[1], use_reentrant=use_reentrant) for x, one in zip(leaves, graphs, strict=True)
+        ]
         sum(one.square().sum() for one in both).backward()
         return [x.grad for x in leaves]
 

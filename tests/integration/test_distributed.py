@@ -4,7 +4,7 @@ import json
 import socket
 
 import pytest
-from harness import ROOT, python
+from harness import ROOT, needs_geometric, python
 
 
 def torchrun(ranks, folder, *arguments, **environment):
@@ -51,6 +51,12 @@ def test_fsdp_on_one_gpu(tmp_path):
 def test_compiled_ddp_is_fused(tmp_path):
     _, served = torchrun(2, tmp_path, "gloo", "compiled_ddp")
     assert len(served) == 2 and all("gather_reduce_fused" in names for names in served.values())
+
+
+@pytest.mark.slow
+def test_a_layer_of_pytorch_geometric_is_fused_under_ddp(tmp_path):
+    needs_geometric()
+    assert torchrun(2, tmp_path, "gloo", "geometric_ddp")[0].count(" 3 fused") == 4
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from harness import needs_geometric
 
-from restride.bench import host, models, report, steps, tables
+from restride.bench import host, models, pyg, report, steps, tables
 from restride.cli import main
 from restride.runtime.call import Call
 
@@ -19,6 +19,14 @@ def test_outputs_and_gradients_match(name):
     needs_geometric() if name.startswith(("gcn", "sage", "gat")) else pytest.importorskip("transformers")
     result = steps.compare(name, models.MODELS[name], min_bytes=0, tiny=True)
     assert result.served >= 6 and result.problem is None, result
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("way", ["adj_t", "sorted", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_pytorch_geometrics_own_ways_train_the_same_model(way):
+    needs_geometric()
+    result = pyg.compare(f"pyg.graph.transformer.{way}", tiny=True)
+    assert not result.served and 0 < result.error < 1e-2, result
 
 
 def test_a_wrong_gradient_is_reported(monkeypatch):

@@ -95,6 +95,15 @@ def test_the_graph_network_example():
     assert ours == pytest.approx(stock, rel=1e-4) and re.search(r"index_add +[1-9]", output)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # the library's own
+def test_the_karate_club_example():
+    needs_geometric()
+    output = example("karate_club.py")
+    stock, ours = (tuple(map(float, found)) for found in re.findall(r"loss (\S+), accuracy (\S+)%", output))
+    assert ours == pytest.approx(stock, abs=1e-3) and ours[1] > 60
+    assert len(re.findall(r"Conv#1\.\w+ +\d+ fused", output)) == 3
+
+
 def test_the_experts_example():
     output = example("experts.py")
     ours, stock = map(float, re.findall(r"(\S+)% from float64", output))

@@ -1,6 +1,7 @@
 """Layers of PyTorch Geometric as users write them, and checks of a layer beside its own results without restride."""
 
 import copy
+import re
 
 import torch
 from fusing import assert_near
@@ -78,4 +79,4 @@ def assert_fused(layer, *args, **kwargs):
 
 def assert_left(reason, layer, *args, **kwargs):
     calls = compare(layer, *args, **kwargs)
-    assert len(found := outcomes(calls)) == 1 and reason in found.pop() and FUSED not in calls, calls
+    assert len(found := outcomes(calls)) == 1 and re.search(reason, found.pop()) and FUSED not in calls, calls

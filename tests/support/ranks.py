@@ -22,8 +22,19 @@ class Network(nn.Module):
         return self.layer(torch.cat([x, x.index_add(0, index, x)[index]], 1)).square().mean()
 
 
-def data_parallel(wrap, whole):
-    model, batches = Network().to(DEVICE), [ids(12, 12) for _ in range(dist.get_world_size())]
+class GraphNetwork(Network):
+    def __init__(self):
+        from torch_geometric.nn import GATv2Conv
+
+        super().__init__()
+        self.layer = GATv2Conv(8, 4, 2)
+
+    def forward(self, index):
+        return self.layer(self.table.weight, index.view(2, -1)).square().mean()
+
+
+def data_parallel(wrap, whole, network=Network):
+    model, batches = network().to(DEVICE), [ids(12, 12) for _ in range(dist.get_world_size())]
     parallel = wrap(copy.deepcopy(model))
     for _ in range(3):
         model.zero_grad(), parallel.zero_grad()
@@ -36,6 +47,10 @@ def data_parallel(wrap, whole):
 
 def ddp():
     data_parallel(nn.parallel.DistributedDataParallel, lambda grad: grad)
+
+
+def geometric_ddp():
+    data_parallel(nn.parallel.DistributedDataParallel, lambda grad: grad, GraphNetwork)
 
 
 def sharded(model):

@@ -132,7 +132,8 @@ def _sweep_table(report: Report) -> Table:
 
 def _models_table(report: Report) -> Table:
     errors = ["from eager", "eager's noise", "from float64", "eager from float64"]
-    costs = ["eager ms", "restride ms", "speed", "quartiles", "eager GB", "restride GB"]
+    who = "PyG" if report.models[0].name.startswith("pyg.") else "restride"
+    costs = ["eager ms", f"{who} ms", "speed", "quartiles", "eager GB", f"{who} GB"]
     table = plain_table(["model"], [*costs, "served", "handed back", *errors])
     for model in report.models:
         low, speed, high = model.speedups

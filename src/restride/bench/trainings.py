@@ -56,10 +56,12 @@ def sampled(trimmed: bool, tiny: bool) -> Training:
     return Training(networks.NodeClassifier(convolution("SAGEConv"), 100, width, width, 48), batch, loss)
 
 
-def whole_graph(layer: Layer, width: int, tiny: bool, weighted: bool = False) -> Training:
-    """One graph of ogbn-arxiv's size, at every step."""
+def whole_graph(layer: Layer, width: int, tiny: bool, weighted: bool = False, hub: bool = False) -> Training:
+    """One graph of ogbn-arxiv's size, at every step. A `hub` is the target of half of its edges."""
     nodes, count, width = (40, 150, 16) if tiny else (169_343, 2_315_598, width)
     edges, weights = _skewed(nodes, 2 * count).view(2, count), [_uniform(count) / 14] if weighted else []
+    if hub:
+        edges[1, ::2] = 0
     batch = rand(nodes, 128), edges, *weights, ids(40, nodes)
     model = networks.NodeClassifier(layer, 128, width, width, 40)
     return Training(model, lambda: batch, partial(_supervised, cross_entropy))
@@ -202,6 +204,7 @@ TRAININGS: dict[str, Callable[[bool], Training]] = {
     "bags.dense": partial(bags, "sum", torch.optim.SGD),
     "bags.sparse_adagrad": partial(bags, "mean", torch.optim.Adagrad, sparse=True),
     "graph.gatv2": partial(whole_graph, convolution("GATv2Conv", heads=4), 128),
+    "graph.gatv2_hub": partial(whole_graph, convolution("GATv2Conv", heads=4), 128, hub=True),
     "graph.transformer": partial(whole_graph, convolution("TransformerConv", heads=4), 128),
     "compiled.gcn": _compiled(partial(whole_graph, convolution("GCNConv", normalize=False), 256, weighted=True)),
     "compiled.gat": _compiled(partial(whole_graph, convolution("GATConv", heads=4, add_self_loops=False), 256)),

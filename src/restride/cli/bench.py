@@ -11,7 +11,7 @@ import torch
 import restride
 from restride.backends import detect
 from restride.backends.profile import device_name
-from restride.bench import host, measure, models, report, start_up, steps, sweep, tables, trainer, trainings
+from restride.bench import host, measure, models, pyg, report, start_up, steps, sweep, tables, trainer, trainings
 from restride.bench.family import FAMILY
 from restride.bench.fused import FUSED
 from restride.bench.grouped import GROUPED
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--models", action="store_true", help="time whole models instead; needs the models extra")
     kind.add_argument("--training", action="store_true", help="time training on changing batches instead; likewise")
-    kind.add_argument("--start-up", action="store_true", help="time the first steps of that training instead")
+    kind.add_argument("--pyg", action="store_true", help="time PyTorch Geometric's own ways to speed instead; likewise")
+    kind.add_argument("--start-up", action="store_true", help="time the first steps of a training instead")
     kind.add_argument("--host", action="store_true", help="time the planning of new shapes, and first calls, instead")
     kind.add_argument("--sweep", type=int, metavar="SEED", help=f"time {sweep.CASES} drawn cases beside eager instead")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
@@ -72,6 +73,8 @@ def run(options: argparse.Namespace) -> int:
                 results.models.append(steps.compare(name, models.MODELS[name], options.min_bytes))
             elif options.training:
                 results.models.append(trainer.compare(name, trainings.TRAININGS[name], options.min_bytes))
+            elif options.pyg:
+                results.models.append(pyg.compare(name))
             elif options.start_up:
                 results.start_ups.append(start_up.compare(name, options.min_bytes))
             elif name == FIRST_CALLS:
@@ -93,6 +96,8 @@ def _other_names(options: argparse.Namespace) -> list[str]:
     """What is to be timed, unless that is single calls."""
     if options.training or options.start_up:
         return list(trainings.TRAININGS)
+    if options.pyg:
+        return pyg.NAMES
     return list(models.MODELS) if options.models else [*host.SEQUENCES, GROWTH, FIRST_CALLS] * options.host
 
 
@@ -124,7 +129,8 @@ def _check_options(options: argparse.Namespace) -> None:
         check_output(path, options.force)
     if (_other_names(options) or options.sweep is not None) and (options.chart or options.peers):
         raise UserError("--chart and --peers are for the operators' cases, which are timed by default")
-    needed = models.PACKAGES if options.models else trainings.PACKAGES if options.training or options.start_up else ()
+    trains = options.training or options.start_up or options.pyg
+    needed = models.PACKAGES if options.models else trainings.PACKAGES if trains else ()
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise UserError(f"this needs {' and '.join(missing)}: in restride's folder, pip install '.[models]'")
     if options.chart and options.chart.suffix.lower() not in CHART_SUFFIXES:

@@ -106,9 +106,9 @@ def _recognized(
             if node in scatters:
                 fusions[node] = reductions.by_index(scatters[node], facts)
                 sorted_anyway.update(fusions[node].sorted)
-            elif fusion := reductions.by_features(node, facts, sorted_anyway):
-                fusions[node] = fusion
-            elif facts.is_eager and (fusion := reductions.by_entries(node, facts, sorted_anyway)):
+            elif fusion := reductions.by_features(node, facts, sorted_anyway) or (
+                reductions.by_entries(node, facts, sorted_anyway) if facts.is_eager else None
+            ):
                 fusions[node] = fusion
         except Unfit as reason:
             reasons[node] = str(reason)

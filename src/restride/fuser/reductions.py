@@ -197,7 +197,9 @@ def by_entries(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) -> 
         if key := _best_key(cone, term, sorted_anyway):
             _require_plain(node, facts)
             spans = (*spans[:dim], Span((rows := Axis(key.bound),)), *spans[dim + 1 :])
-            return _within_limits(Fusion(node, cone, _share(term, node), key, "sum", dim, spans, rows, summed=dims), facts)
+            return _within_limits(
+                Fusion(node, cone, _share(term, node), key, "sum", dim, spans, rows, summed=dims), facts
+            )
     return None
 
 

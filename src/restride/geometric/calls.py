@@ -62,8 +62,8 @@ def _fused(
     method: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], active: Settings
 ) -> Any:
     """Raises `Refused` before any of the layer's code has run."""
-    edges = args[0] if args else kwargs.get("edge_index")
-    if type(edges) not in PLAIN or edges.layout != torch.strided or edges.dim() != 2 or torch.jit.is_tracing():
+    edges: Any = args[0] if args else kwargs.get("edge_index")
+    if type(edges) not in PLAIN or edges.layout != torch.strided or edges.dim() != 2:
         raise Unsupported("its edges are not a plain edge_index")
     if not (backend := detect.for_device(edges.device)):
         raise Unsupported("it is not on restride's device")
@@ -80,7 +80,7 @@ def _fused(
         raise Unsupported(reason)
 
     forms = tuple(_form(one, layer.node_dim) for one in tensors)
-    kind = method, type(layer), forms, layer.training, torch.is_grad_enabled(), edges.device, active
+    kind: Any = method, type(layer), forms, layer.training, torch.is_grad_enabled(), edges.device, active
     return _run(kind, (method, layer, args, kwargs), backend, active, _waits(least, count * row_bytes, edges))
 
 
@@ -142,7 +142,7 @@ def _watcher(layer: Any) -> str:
     if private.is_replica(layer):
         return "DataParallel makes it anew at every step"
     for module in layer.modules():
-        if any(getattr(module, name, True) for name in _hook_tables(type(module))):
+        if any(getattr(module, name, True) for name in _hook_tables(module.__class__)):
             return "it has hooks"
         if module is not layer and private.has_hooks(module):
             return "a module in it has hooks"
@@ -159,7 +159,9 @@ def _hook_tables(kind: type) -> list[str]:
 
 def _has_one_winner(backend: Backend) -> bool:
     """Whether PyG would take an extreme from torch_scatter, which gives one of several ties all of the gradient."""
-    return backend.device_type == "cuda" and getattr(sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True)
+    return backend.device_type == "cuda" and getattr(
+        sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True
+    )
 
 
 def _waits(least: int | None, nbytes: int, edges: Tensor) -> bool:

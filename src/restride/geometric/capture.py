@@ -9,7 +9,7 @@ after the graph. What it cannot follow, it refuses, and then nothing has happene
 import threading
 from collections.abc import Callable, Sequence
 from itertools import count
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +78,7 @@ class Traced:
         options: Any = {"guard_filter_fn": self._note_classes}
         self._tracing = torch.compile(entry, backend=self._program, fullgraph=True, options=options)
         self._methods: dict[type, Methods] = {}
+        self._code: list[CodeType] = []  # of the latest trace
 
     def run(self, *call: Any, waits: bool) -> Any:
         """Takes the arguments of `_entry`. After `Refused`, nothing has happened that the method would not do again."""
@@ -104,12 +105,17 @@ class Traced:
         """Of all the objects that a trace has read. It keeps every guard."""
         kinds = classes_of(guard.value for guard in guards if guard.has_value)
         self._methods = {kind: Methods(kind) for kind in kinds} | self._methods
+        if names := [name for kind in kinds for name in self._methods[kind].unguarded(self._code)]:
+            raise Unsupported(f"what its {names[0]} reads cannot be guarded")
+        if any(".__wrapped__" in guard.name and "__import_torch_dot" not in guard.name for guard in guards):
+            raise Unsupported("a trace would skip the cache of a function that it calls")
         return [True] * len(guards)
 
     def _program(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._count == MOST_TRACES:
             raise Spent
         _require_transparent(module, inputs)
+        self._code = private.traced_code()
         (backend, active, layer, has_one_winner), verdicts = self._target, []
 
         def fuse(graph: Graph) -> bool:
@@ -143,6 +149,7 @@ def _require_transparent(module: GraphModule, inputs: Sequence[Any]) -> None:
     for node in module.graph.nodes:
         name = getattr(node.target, "__name__", node.target)
         is_opaque = node.op == "call_function" and getattr(node.target, "__module__", None) not in TRANSPARENT
+        is_opaque &= node.target not in (torch.index_select, torch.select)  # which PyG wraps
         if is_opaque or node.op in ("call_module", "get_attr") or name in ON_AUTOGRAD:
             raise Unsupported(f"it uses {name}, which a trace would not keep")
         if node.meta.get("unbacked_bindings"):
@@ -154,7 +161,8 @@ def _is_extreme(node: Node) -> bool:
 
 
 def _refusal(error: Exception) -> Refused:
-    if isinstance(cause := getattr(error, "inner_exception", error), Refused):
-        return cause
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(own := cause if isinstance(cause, Refused) else cause.__context__, Refused):
+        return own
     logger.info("a layer could not be traced", exc_info=True)
     return Unsupported(f"it cannot be traced: {[*str(cause).strip().splitlines(), type(cause).__name__][0]}")

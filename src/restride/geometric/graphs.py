@@ -107,8 +107,8 @@ def _share_sizes(graph: Graph) -> None:
                 if isinstance(size, SymInt):
                     graph.call_function(aten.sym_size.int, (node, dim)).meta["val"] = size
     for node in graph.nodes:
-        if isinstance(size := node.meta.get("val"), SymInt):
-            node.replace_all_uses_with(sizes.setdefault(expression(size), node))
+        if isinstance(size := node.meta.get("val"), SymInt) and sizes.setdefault(expression(size), node) is not node:
+            node.replace_all_uses_with(sizes[expression(size)])
 
 
 def _filled(number: float | None, has_size: bool) -> Callable[..., Any]:

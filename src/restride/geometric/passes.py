@@ -103,11 +103,12 @@ class Passes(nn.Module):
         self, unfused: GraphModule, joint: Joint, needed: set[Node], copied: set[Node], differentiable: list[bool]
     ) -> None:
         super().__init__()
-        graph, primals, saved, by_entry = joint.graph, joint.primals, joint.saved(), joint.by_entry()
+        graph, primals, by_entry = joint.graph, joint.primals, joint.by_entry()
+        saved = list(dict.fromkeys([*joint.saved(), *filter(needed.__contains__, primals)]))
         self.unfused, self.differentiable = unfused.forward, differentiable
         self.forward_pass = graphs.extracted(graph, primals, [*joint.results, *saved]).forward
         self.backward_pass = graphs.extracted(graph, [*saved, *joint.tangents], joint.gradients).forward
-        self.needed = [place for place, node in enumerate(primals) if node in needed]
+        self.needed = {place: saved.index(node) for place, node in enumerate(primals) if node in needed}
         self._copied = {place: node in by_entry for place, node in enumerate(primals) if node in copied}
         self.is_compiled = warming.start_compiling(graph)
 
@@ -125,27 +126,27 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *inputs: Any) -> tuple[Tensor, ...]:
         made, count = passes.forward_pass(*inputs), len(passes.differentiable)
-        kept = [*made[count:], *(inputs[place] for place in passes.needed)]
-        ctx.save_for_backward(*{id(one): one for one in kept if isinstance(one, Tensor)}.values())
-        places = {key: place for place, key in enumerate({id(one): 0 for one in kept if isinstance(one, Tensor)})}
-        ctx.kept = [(places[id(one)], None) if isinstance(one, Tensor) else (None, one) for one in kept]
+        saved = made[count:]
+        ctx.save_for_backward(*(one if isinstance(one, Tensor) else None for one in saved))
+        ctx.sizes = [None if isinstance(one, Tensor) else one for one in saved]
         ctx.passes, ctx.forms = passes, [_form(one) for one in inputs]
         results = tuple(one.detach() for one in made[:count])  # autograd would forbid writing to a view
-        ctx.mark_non_differentiable(*(one for one, is_so in zip(results, passes.differentiable, strict=True) if not is_so))
+        ctx.mark_non_differentiable(
+            *(one for one, is_so in zip(results, passes.differentiable, strict=True) if not is_so)
+        )
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        passes, tensors = ctx.passes, ctx.saved_tensors
-        kept = [number if place is None else tensors[place] for place, number in ctx.kept]
-        count, given = len(kept) - len(passes.needed), [one for one in tangents if one is not None]
+        saved = [size if tensor is None else tensor for tensor, size in zip(ctx.saved_tensors, ctx.sizes, strict=True)]
+        passes, given = ctx.passes, [one for one in tangents if one is not None]
         is_plain = not (torch.is_grad_enabled() or needs_dispatcher(given) or may_be_transforming())
         with private.without_autocast():
             if is_plain and len(given) == sum(passes.differentiable):
                 dense = [one if one is None else one.contiguous() for one in tangents]
-                return None, *passes.backward_pass(*kept[:count], *dense)
-            return None, *_unfused_backward(ctx, dict(zip(passes.needed, kept[count:], strict=True)), tangents)
+                return None, *passes.backward_pass(*saved, *dense)
+            return None, *_unfused_backward(ctx, {place: saved[n] for place, n in passes.needed.items()}, tangents)
 
 
 def _unfused_backward(ctx: Any, saved: dict[int, Tensor], tangents: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -56,7 +56,8 @@ def _base() -> type | None:
 
 def _family(kind: type) -> Iterator[type]:
     yield kind
-    for child in type.__subclasses__(kind):
+    children: list[type] = kind.__subclasses__()
+    for child in children:
         yield from _family(child)
 
 
@@ -110,7 +111,8 @@ class _Finder:
     def find_spec(cls, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != MODULE:
             return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not cls)
+        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
+        others = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         if (spec := next(filter(None, others), None)) and (loader := spec.loader):
 
             def exec_module(module: ModuleType) -> None:

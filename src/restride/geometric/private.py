@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, cast
 
 import torch
@@ -50,6 +51,13 @@ def tracing() -> Iterator[Any]:
         torch.set_autocast_cache_enabled(was_caching)
 
 
+def traced_code() -> list[CodeType]:
+    """Of the functions that Dynamo has just read."""
+    from torch._guards import TracingContext
+
+    return TracingContext.get().traced_code
+
+
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return cast(contextlib.AbstractContextManager[Any], torch._C._DisableAutocast())
 
@@ -70,6 +78,8 @@ def is_replica(module: nn.Module) -> bool:
 
 def transform_at_work() -> str:
     """Anything of this thread's that is to see each operator or module. A default device does no harm."""
+    if torch._C._get_tracing_state():
+        return "torch.jit.trace is at work"
     if may_be_transforming():
         return "torch.func or forward mode is at work"
     if has_modes() or any(type(one) is not DeviceContext for one in torch.overrides._get_current_function_mode_stack()):
