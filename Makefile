@@ -8,7 +8,7 @@ SITE := import site; print(site.getsitepackages()[0])
 TORCHES := torch-2.9 torch-2.11 torch-2.14 torch-2.16
 TEST := -m pytest -q -n auto --maxprocesses 16
 
-.PHONY: demo test coverage versions lint bench triton-3.0 $(TORCHES)
+.PHONY: demo test coverage versions lint bench triton-3.0 geometric-2.7 $(TORCHES)
 
 demo: $(READY)
 	$(BIN)/restride demo
@@ -20,12 +20,17 @@ coverage: $(READY)
 	$(BIN)/python $(TEST) --cov --cov-report term --cov-report html
 
 # The suite on each of these, with the Triton that it brings. The last is the newest release.
-versions: $(TORCHES)
+versions: geometric-2.7 $(TORCHES)
 
 $(TORCHES): torch-%:
 	$(PYTHON) -m venv .venv/$@
 	.venv/$@/bin/python -m pip install --no-compile 'torch==$*.*' -e '.[dev]'
 	.venv/$@/bin/python $(TEST)
+
+# The release of PyTorch Geometric before the newest.
+geometric-2.7: $(READY)
+	$(BIN)/python -m pip install --upgrade --no-compile --no-deps --target .venv/$@ 'torch_geometric==2.7.*'
+	PYTHONPATH=.venv/$@ $(BIN)/python $(TEST) --full tests/geometric
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -121,9 +121,9 @@ def test_by_default_a_large_graph_with_a_hub_is_fused(name, much_memory):
 
 
 def test_a_heterogeneous_graph():
-    kinds = {("user", "buys", "item"): LAYERS["sage"](), ("item", "like", "item"): LAYERS["gcn"]()}
+    kinds = {("user", "buys", "item"): LAYERS["sage"](), ("item", "suits", "user"): LAYERS["gin"]()}
     x = {"user": floats(NODES, WIDTH), "item": floats(6, WIDTH)}
-    edges = {kind: torch.stack([ids(len(x[kind[0]]), EDGES), ids(6, EDGES)]) for kind in kinds}
+    edges = {kind: torch.stack([ids(len(x[end]), EDGES) for end in kind[::2]]) for kind in kinds}
     assert len(assert_fused(G.HeteroConv(kinds), x, edges).layers) == 2
 
 
@@ -138,6 +138,12 @@ def test_around_a_perceptron_the_lookups_and_the_reduction_are_fused():
 def test_towers_and_scalers():
     layer = G.PNAConv(WIDTH, WIDTH, ["mean", "max", "std"], ["identity", "attenuation"], torch.tensor([1, 2, 3]), 3, 2)
     assert_fused(layer, *graph(), floats(EDGES, 3), roundings=4096)
+
+
+def test_a_constant_tensor_and_a_number_of_edges_in_a_message():
+    layer = Layer(lambda self, x_i, x_j, e: x_j * torch.tensor(0.5) * x_j.new_tensor([2.0] * WIDTH) / len(x_j))
+    for step in range(3):
+        assert_fused(layer, *graph(edges=EDGES + step))
 
 
 def test_a_batch_of_signals_on_one_graph():
@@ -192,7 +198,7 @@ def test_by_default_only_large_wide_messages_are_fused(monkeypatch):
             G.LGConv(normalize=False)(rand(nodes, width), ids(nodes, 2, edges))
         return outcomes(calls)
 
-    monkeypatch.setattr(gate, "LEAST_BYTES", 4096)
+    monkeypatch.setattr(gate, "LEAST_BYTES", 64 * (16 * 4 + gate.EDGE_BYTES))
     monkeypatch.setattr(gate, "_least_bytes", lambda *_: None)
     monkeypatch.setattr(gate, "_run", lambda kind, call, *_: call[3]["x"])
     assert outcome(9, 63, 16) == {"its messages are small"} and outcome(9, 64, 16) == {"fused"}

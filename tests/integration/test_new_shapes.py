@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from catalogue import CATALOGUE, FUSED
 from fusing import Fused
-from harness import DEVICE, LAYOUTS, WRITABLE, assert_same, forget_plans, ids, outcome, profile, rand
+from harness import DEVICE, LAYOUTS, WRITABLE, assert_same, forget_plans, ids, needs_geometric, outcome, profile, rand
 from stand_in_driver import driving
 from test_fast_path import asked
 from torch.utils._pytree import tree_leaves
 
 import restride
+from restride.bench import networks
 from restride.integrations import serving
 from restride.integrations.twins import twin
 from restride.runtime import fast_path, launcher
@@ -117,6 +119,20 @@ def test_a_fused_graph_in_both_passes():
 
     call(restride, 12)  # a graph's first run is under a mode that checks custom operators
     assert not in_turn(call, restride)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # the library's own
+def test_a_fused_layer_in_both_passes():
+    needs_geometric()
+    layer, setting = networks.geometric().SimpleConv(), partial(restride.use, min_bytes=0)
+
+    def call(_, n):
+        edges = ids(n, 2, n + 4)
+        return with_gradient(lambda x: layer(x, edges), whole(n, 8))
+
+    with setting():
+        call(restride, 12)  # which is traced for its own sizes
+    assert not in_turn(call, restride, setting)
 
 
 def test_a_call_is_handed_back_at_any_new_size_and_served_from_the_threshold_on():

@@ -51,8 +51,10 @@ class Writer:
     def arranged(self, placed: Placed, rows: Sequence[Axis], features: Sequence[Axis]) -> Node:
         """With one dimension for all the `rows`, and one for each feature. Those that it lacks have length 1."""
         node = self._on_device(placed.node)
-        for dim, (span, size) in enumerate(zip(placed.spans, value(node).shape, strict=True)):
-            if span.start or not same(span.length, size):
+        for dim, (span, size) in reversed(list(enumerate(zip(placed.spans, value(node).shape, strict=True)))):
+            if not (span.axes or same(size, 1)):
+                node = self(aten.select.int, node, dim, span.start)
+            elif span.start or not same(span.length, size):
                 length = self.size(*(axis.length for axis in span.axes))
                 end = self(operator.add, length, span.start) if isinstance(length, Node) else length + span.start
                 node = self(aten.slice.Tensor, node, dim, span.start, end)

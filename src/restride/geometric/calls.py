@@ -1,6 +1,7 @@
 """Whether one call of a layer's `propagate` or `edge_updater` is fused. If not, PyG's own code runs it."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -24,7 +25,8 @@ from restride.runtime.settings import Settings
 if TYPE_CHECKING:
     from restride.geometric.capture import Traced
 
-LEAST_BYTES = 256 * MIB  # of the messages. With less, the device saves less time than the host spends.
+LEAST_BYTES = 384 * MIB  # of the messages. With less, the device saves less time than the host spends.
+EDGE_BYTES = 128  # what a message's ids and atomics count for, beside its row
 LEAST_ROW_BYTES = 64  # narrower ones do not repay the sorts
 MOST_ROWS = 2  # of a table, for each edge. The backward pass may need a copy of it, instead of the messages.
 MOST_KINDS = 32  # of call, for one layer
@@ -36,7 +38,7 @@ class Notes:
     """On one layer, for each kind of call. They are kept apart from it, where no copy or pickle finds them."""
 
     traces: dict[Hashable, "Traced"] = field(default_factory=dict)
-    moved: set[Hashable] = field(default_factory=set)  # to traces of its own, since the shared ones were spent
+    spent: Counter[Hashable] = field(default_factory=Counter)  # traces that it has had to leave behind
     refusals: dict[Hashable, str] = field(default_factory=dict)
 
 
@@ -72,7 +74,8 @@ def _fused(
         raise Unsupported("an argument is not a plain tensor")
     least = _least_bytes(backend, active)
     row_bytes, rows = max((_rows(one, layer.node_dim) for one in tensors if one.is_floating_point()), default=(0, 0))
-    if count * row_bytes < (LEAST_BYTES if least is None else max(least, 1)):
+    extra, bar = (EDGE_BYTES, LEAST_BYTES) if least is None else (0, max(least, 1))
+    if count * (row_bytes + extra) < bar:
         raise Unsupported("its messages are small")
     if least is None and (row_bytes < LEAST_ROW_BYTES or rows > MOST_ROWS * count):
         raise Unsupported("its messages are narrow" if row_bytes < LEAST_ROW_BYTES else "it has few edges")
@@ -85,6 +88,7 @@ def _fused(
 
 
 def _run(kind: Hashable, call: tuple[Any, ...], backend: Backend, active: Settings, waits: bool) -> Any:
+    """Layers share their traces. One that finds those spent starts afresh, though not for ever."""
     from restride.geometric import capture
 
     notes = _notes_on(layer := call[1])
@@ -93,17 +97,17 @@ def _run(kind: Hashable, call: tuple[Any, ...], backend: Backend, active: Settin
     if kind not in notes.traces:
         if len(notes.traces) >= MOST_KINDS:
             raise Unsupported("its arguments keep changing")
-        if kind in notes.moved or not (shared := _shared.get(kind)):
+        if notes.spent[kind] or not (shared := _shared.get(kind)):
             target = capture.Target(backend, active, type(layer).__name__, _has_one_winner(backend))
             _shared.put(kind, shared := capture.Traced(target))
         notes.traces[kind] = shared
     try:
         return notes.traces[kind].run(*call, waits=waits)
     except Unsupported as refusal:
-        if kind in notes.moved or not isinstance(refusal, capture.Spent):
+        notes.spent[kind] += max(notes.traces[kind].count, 1)
+        if notes.spent[kind] > capture.MOST_TRACES or not isinstance(refusal, capture.Spent):
             notes.refusals[kind] = str(refusal)
             raise
-    notes.moved.add(kind)
     del notes.traces[kind]
     return _run(kind, call, backend, active, waits)
 
@@ -159,9 +163,8 @@ def _hook_tables(kind: type) -> list[str]:
 
 def _has_one_winner(backend: Backend) -> bool:
     """Whether PyG would take an extreme from torch_scatter, which gives one of several ties all of the gradient."""
-    return backend.device_type == "cuda" and getattr(
-        sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True
-    )
+    has_package = getattr(sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True)
+    return backend.device_type == "cuda" and has_package
 
 
 def _waits(least: int | None, nbytes: int, edges: Tensor) -> bool:

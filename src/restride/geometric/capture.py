@@ -22,7 +22,7 @@ from restride.fuser import graph_pass, listing
 from restride.fuser.nodes import name_of
 from restride.fuser.private import arguments
 from restride.geometric import graphs, private, stages
-from restride.geometric.classes import Methods, classes_of
+from restride.geometric.classes import Watch
 from restride.geometric.passes import Passes, fused
 from restride.ir.reduction import EXTREMES
 from restride.log import logger
@@ -72,17 +72,17 @@ class Traced:
     """The programs of one kind of call. Dynamo keeps them with a code object, so each kind has its own."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self._count = target, 0
+        self._target, self.count = target, 0
         entry = FunctionType(_entry.__code__.replace(co_name=f"{target.layer}_{next(_numbers)}"), dict(globals()))
         self._known = private.without_tracing(entry)
         options: Any = {"guard_filter_fn": self._note_classes}
         self._tracing = torch.compile(entry, backend=self._program, fullgraph=True, options=options)
-        self._methods: dict[type, Methods] = {}
+        self._watch = Watch()
         self._code: list[CodeType] = []  # of the latest trace
 
     def run(self, *call: Any, waits: bool) -> Any:
         """Takes the arguments of `_entry`. After `Refused`, nothing has happened that the method would not do again."""
-        if any(map(Methods.have_changed, self._methods.values())):
+        if self._watch.sees_a_change():
             raise Spent
         _thread.waits, _thread.has_started = waits, False
         try:
@@ -103,16 +103,13 @@ class Traced:
 
     def _note_classes(self, guards: Sequence[Any]) -> list[bool]:
         """Of all the objects that a trace has read. It keeps every guard."""
-        kinds = classes_of(guard.value for guard in guards if guard.has_value)
-        self._methods = {kind: Methods(kind) for kind in kinds} | self._methods
-        if names := [name for kind in kinds for name in self._methods[kind].unguarded(self._code)]:
-            raise Unsupported(f"what its {names[0]} reads cannot be guarded")
+        self._watch = self._watch.extended((guard.value for guard in guards if guard.has_value), self._code)
         if any(".__wrapped__" in guard.name and "__import_torch_dot" not in guard.name for guard in guards):
             raise Unsupported("a trace would skip the cache of a function that it calls")
         return [True] * len(guards)
 
     def _program(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self._count == MOST_TRACES:
+        if self.count == MOST_TRACES:
             raise Spent
         _require_transparent(module, inputs)
         self._code = private.traced_code()
@@ -131,7 +128,7 @@ class Traced:
         listing.show(f"a {layer}", verdicts)
         if not (parts := [one for one in program.children() if isinstance(one, Passes)]):
             raise Unsupported("fusing would spare it nothing")
-        self._count += 1
+        self.count += 1
 
         def run(*args: Any) -> Any:
             if not (_thread.waits or all(part.is_compiled() for part in parts)):

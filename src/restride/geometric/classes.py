@@ -1,12 +1,14 @@
 """What Dynamo does not guard. It takes an object's type to vouch for its methods, though those may be replaced."""
 
-from collections.abc import Container, Iterable
-from inspect import isdatadescriptor, isroutine
+from collections.abc import Container, Iterable, Mapping
+from inspect import isroutine
 from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+
+from restride.errors import Unsupported
 
 HEAP_TYPE = 1 << 9  # among a type's flags; any other cannot be changed
 CONSTANTS = (type(None), int, float, str, type, torch.dtype, torch.device)
@@ -14,43 +16,48 @@ CONSTANTS = (type(None), int, float, str, type, torch.dtype, torch.device)
 _definition_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")  # which a reloader swaps
 
 
-class Methods:
-    """Those of one class, as they are now."""
+class Watch:
+    """Over the classes of the objects that some traces have read, and the methods of theirs that were traced."""
 
-    def __init__(self, kind: type) -> None:
-        self._held = vars(kind)
-        self._names = [name for name, one in self._held.items() if isroutine(one) or isdatadescriptor(one)]
-        self._functions = {name: found for name in self._names if (found := _function_in(self._held[name]))}
+    def __init__(self) -> None:
+        self._classes: list[Mapping[str, Any]] = []
+        self._methods: list[tuple[Mapping[str, Any], str]] = []
+        self._functions: list[FunctionType] = []
         self._then = self._now()
 
-    def have_changed(self) -> bool:
+    def sees_a_change(self) -> bool:
         return self._now() != self._then
 
-    def unguarded(self, traced: Container[CodeType]) -> list[str]:
-        """Those that were traced, and may read more than is guarded: their class, a cache, or a mutable default."""
-        return [
-            name
-            for name, function in self._functions.items()
-            if function.__code__ in traced
-            and (
-                isinstance(self._held[name], classmethod)
-                or hasattr(self._held[name], "cache_info")
-                or not _is_constant(function.__defaults__)
-            )
-        ]
+    def extended(self, objects: Iterable[object], traced: Container[CodeType]) -> "Watch":
+        """By one more trace. Older releases of Dynamo miss what a method reads of its class, a cache or a default."""
+        watch = Watch()
+        watch._classes, watch._methods, watch._functions = [*self._classes], [*self._methods], [*self._functions]
+        for held in map(vars, _classes_of(objects)):
+            watch._classes.append(held)
+            for name, method in held.items():
+                if (function := _function_in(method)) and function.__code__ in traced:
+                    is_plain = not (isinstance(method, classmethod) or hasattr(method, "cache_info"))
+                    if not (is_plain and _is_constant(function.__defaults__)):
+                        raise Unsupported(f"what its {name} reads cannot be guarded")
+                    watch._methods.append((held, name))
+                    watch._functions.append(function)
+        watch._then = watch._now()
+        return watch
 
-    def _now(self) -> tuple[Any, ...]:
-        count = len(self._held) - ("__slotnames__" in self._held)  # which copying an object leaves in its class
-        return count, *map(self._held.get, self._names), *map(_definition_of, self._functions.values())
+    def _now(self) -> list[Any]:
+        """A new override changes a class's size. So does the note that copying an object leaves in it."""
+        sizes = [len(held) - ("__slotnames__" in held) for held in self._classes]
+        return [sizes, [held.get(name) for held, name in self._methods], *map(_definition_of, self._functions)]
 
 
-def classes_of(objects: Iterable[object]) -> set[type]:
-    """A tensor's methods are not traced into, and are too many to check at every call."""
-    kinds = (one if isinstance(one, type) else type(one) for one in objects if not isinstance(one, torch.Tensor))
-    return {base for kind in kinds if kind is not torch.Tensor for base in kind.__mro__ if base.__flags__ & HEAP_TYPE}
+def _classes_of(objects: Iterable[object]) -> set[type]:
+    kinds = {one if isinstance(one, type) else type(one) for one in objects}
+    return {base for kind in kinds for base in kind.__mro__ if base.__flags__ & HEAP_TYPE}
 
 
 def _function_in(method: Any) -> FunctionType | None:
+    if not (isroutine(method) or isinstance(method, property)):
+        return None
     found = (method, *(getattr(method, name, None) for name in ("fget", "__func__", "__wrapped__")))
     return next((one for one in found if isinstance(one, FunctionType)), None)
 
