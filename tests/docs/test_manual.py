@@ -9,7 +9,7 @@ import shlex
 
 import pytest
 import torch
-from harness import DEVICE, ROOT, ids, rand
+from harness import DEVICE, ROOT, ids, needs_geometric, rand
 
 import restride
 from restride import cli
@@ -40,6 +40,8 @@ def given():
 def test_an_example_runs(text, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(logging.getLogger("restride"), "setLevel", lambda level: None)
+    if "torch_geometric" in text:
+        needs_geometric()
     if DEVICE == "cpu":  # a thousandth of the size
         text = re.sub(r"_000\b", "", text.replace('"cuda"', '"cpu"'))
     if not text.startswith(">>>"):

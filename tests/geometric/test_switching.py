@@ -16,7 +16,7 @@ from harness import DEVICE, python
 from layered import FUSED, WIDTH, G, Layer, assert_fused, compare, graph, outcomes
 
 import restride
-from restride.geometric import patching
+from restride.geometric import graphs, patching
 
 TRAINING = """
 import torch
@@ -163,6 +163,21 @@ def test_threads_share_a_layer():
         got = list(pool.map(lambda args: layer(*args), graphs))
     assert_near(got, [layer(*args) for args in graphs])
     assert calls.layers == {"Layer#1.propagate": {"fused": 3}}
+
+
+def test_another_threads_hooks_run_while_a_layer_is_traced(monkeypatch):
+    hooked, args, seen = G.SimpleConv(), graph(), []
+    hooked.register_message_forward_hook(lambda *_: seen.append(True))
+
+    def meanwhile(*given, original=graphs.of_dynamo):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(hooked, *args).result()
+        return original(*given)
+
+    monkeypatch.setattr(graphs, "of_dynamo", meanwhile)
+    with restride.use(min_bytes=0):
+        Layer(lambda self, x_i, x_j, e: x_i + x_j)(*args)
+    assert seen == [True]
 
 
 def test_after_a_reset_of_the_compiler():

@@ -63,7 +63,7 @@ _thread, _lock, _numbers = _Thread(), Lock(), count()
 
 
 def _entry(method: Callable[..., Any], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         raise _Untraced
     return method(layer, *args, **kwargs)
 
@@ -88,8 +88,9 @@ class Traced:
         try:
             try:
                 return self._known(*call)
-            except _Untraced:
-                pass
+            except Exception:  # a miss; or Dynamo objects, because another thread is tracing
+                if _thread.has_started:
+                    raise
             with _lock, private.exact_tracing():
                 return self._tracing(*call)
         except _Untraced:

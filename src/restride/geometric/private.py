@@ -22,10 +22,19 @@ EXACT = {
 }
 
 
-def exact_tracing() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def exact_tracing() -> Iterator[None]:
+    """Newer releases would tell every thread that it is being compiled, and PyG would skip its hooks there."""
     from torch._dynamo import config
 
-    return cast(contextlib.AbstractContextManager[Any], config.patch(EXACT))
+    quiet = {name: contextlib.nullcontext for name in ("_compile_session_context",) if name in vars(torch.compiler)}
+    before = {name: vars(torch.compiler)[name] for name in quiet}
+    vars(torch.compiler).update(quiet)
+    try:
+        with config.patch(EXACT):
+            yield
+    finally:
+        vars(torch.compiler).update(before)
 
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
