@@ -185,7 +185,7 @@ UNTRACEABLE = {
     "hook": hooked,
     "no_grad": unrecorded,
     "overwriting": overwriting,
-    "statistics": lambda self, x_i, x_j, e: self.norm(x_j),
+    "statistics": lambda self, x_i, x_j, e: (x_i - self.norm.running_mean) * self.norm(x_j),
 }
 REASONS = {
     "function": "would not keep",
@@ -202,6 +202,18 @@ def test_what_a_trace_would_lose_is_left_alone(name, capsys):
     assert_left(REASONS.get(name, "cannot be traced|values|would not keep"), layer, *graph())
     assert layer.norm.num_batches_tracked == (name == "statistics")
     assert capsys.readouterr().out.count("Size") == 2 * (name == "print")
+
+
+def test_a_batch_norm_in_a_message_is_updated_once_in_every_call():
+    layer, args = (
+        Layer(lambda self, x_i, x_j, e: self.norm(x_j - x_i).relu(), "max", norm=nn.BatchNorm1d(WIDTH)),
+        graph(),
+    )
+    stock = copy.deepcopy(layer.to(DEVICE))
+    for _ in range(2):
+        assert_fused(layer, *args)
+        stock(*args)
+    torch.testing.assert_close(layer.state_dict(), stock.state_dict())
 
 
 @pytest.mark.parametrize("by_python", [False, True])

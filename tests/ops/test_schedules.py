@@ -70,7 +70,7 @@ def test_a_bad_index_raises_under_the_interpreter(name, kind):
     with profile(**entry.limits), restride.use(), logged() as lines, pytest.raises(IndexError) as raised:
         entry.function(*arguments)
     assert lines[-1] == f"{entry.operator}: {entry.schedule}"
-    assert str(raised.value) == f"{entry.operator}(): index out of range"
+    assert str(raised.value) == f"{entry.operator}(): index out of range: an id is out of bounds"
 
 
 @pytest.mark.gpu

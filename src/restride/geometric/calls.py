@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 LEAST_BYTES = 384 * MIB  # of the messages. With less, the device saves less time than the host spends.
 EDGE_BYTES = 128  # what a message's ids and atomics count for, beside its row
-LEAST_ROW_BYTES = 64  # narrower ones do not repay the sorts
+LEAST_ROW_BYTES = 128  # narrower ones are as quick on atomics, with no sorts
 MOST_ROWS = 2  # of a table, for each edge. The backward pass may need a copy of it, instead of the messages.
 MOST_KINDS = 32  # of call, for one layer
 PLAIN = (Tensor, nn.Parameter)

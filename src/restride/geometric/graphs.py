@@ -14,7 +14,7 @@ from restride.fuser import nodes
 from restride.fuser.facts import SCATTERS
 from restride.fuser.nodes import is_tensor, name_of, value
 from restride.fuser.pointwise import HELD
-from restride.fuser.private import expression, written
+from restride.fuser.private import arguments, expression, written
 from restride.geometric import private
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ def of_dynamo(module: GraphModule, mode: Any) -> GraphModule:
     given = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     whole = traced(module.forward, [fake(one, mode, getattr(one, "requires_grad", False)) for one in given], mode)
     for node in whole.graph.nodes:
-        for target in written(node):
+        for target in written(node) or _statistics(node):
             _out_of_place(node, target)
     return whole
 
@@ -88,13 +88,21 @@ def copied(node: Node, graph: Graph, copies: dict[Node, Node]) -> Node:
 
 def _out_of_place(node: Node, target: Node) -> None:
     """Stages may run in another order than their nodes did. That is safe if nothing else can see the write."""
-    is_own = target.op == "call_function" and not nodes.is_view(target)
+    is_count = not (value(target).dim() or value(target).is_floating_point())  # of a batch norm's batches
+    is_own = not nodes.is_view(target) and (target.op == "call_function" or is_count or target in _statistics(node))
     if not is_own or nodes.readers(target) != [node]:
         raise Unsupported(f"it writes in place, with {name_of(node)}, to a tensor that is seen elsewhere")
     name, twin = name_of(node).removesuffix("_"), private.out_of_place(node.target)
     dtypes = {value(one).dtype for one in node.all_input_nodes if is_tensor(one) and value(one).is_floating_point()}
-    if twin and name in (*SCATTERS, *HELD) and dtypes <= {value(node).dtype} and value(node).is_contiguous():
+    is_fusable = twin and name in (*SCATTERS, *HELD) and target.op == "call_function"
+    if is_fusable and dtypes <= {value(node).dtype} and value(node).is_contiguous():
         node.target, node.meta["original_aten"] = twin, twin
+
+
+def _statistics(node: Node) -> list[Node]:
+    """What a batch norm updates, which its schema may not say."""
+    given = arguments(node) if "batch_norm" in name_of(node) else {}
+    return [one for name in ("running_mean", "running_var") if given.get("training") and (one := given.get(name))]
 
 
 def _share_sizes(graph: Graph) -> None:

@@ -93,7 +93,9 @@ class Call:
         try:
             return launcher(results, self.tensors, self._addresses, scratch)
         except BadIndex as error:
-            raise BadIndex(f"{self.operator.name}(): {error}") from None
+            # Programs look for either of PyTorch's wordings.
+            words = str(error).replace("index out of range", "index out of range: an id is out of bounds")
+            raise BadIndex(f"{self.operator.name}(): {words}") from None
 
     def _like(self, args: Sequence[Any], out: Tensor | None, parts: int = 0) -> "Call":
         call = Call(
