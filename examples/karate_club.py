@@ -17,7 +17,7 @@ if not torch.cuda.is_available():
 from torch_geometric.datasets import KarateClub
 from torch_geometric.nn import GATv2Conv, GCNConv
 
-DEVICE, STEPS = ("cuda", 100) if torch.cuda.is_available() else ("cpu", 10)
+DEVICE, STEPS = ("cuda", 100) if torch.cuda.is_available() else ("cpu", 6)
 club = KarateClub()[0].to(DEVICE)
 
 
@@ -34,7 +34,7 @@ def train() -> tuple[float, float]:
     """On one labelled member of each of four communities. Gives the last loss, and the accuracy on all 34."""
     torch.manual_seed(0)
     model = Network().to(DEVICE)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     for _ in range(STEPS):
         logits = model(club.x, club.edge_index)
         loss = nn.functional.cross_entropy(logits[club.train_mask], club.y[club.train_mask])

@@ -15,11 +15,14 @@ from restride.runtime.call import Call
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # the libraries' own
 
 COMPILED = [name for name in TRAININGS if name.startswith(("compiled.", "by_hand."))]
+EAGER = [name for name in TRAININGS if name not in COMPILED]
 CHANGING = [name for name in TRAININGS if "batches" in name or name.startswith("bags.")]
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize("name", [name for name in TRAININGS if name not in COMPILED])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("graph.")) for name in EAGER]
+)
 def test_gradients_match(name):
     needs_geometric()
     result = trainer.compare(name, TRAININGS[name], min_bytes=0, tiny=True)

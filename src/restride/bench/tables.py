@@ -132,7 +132,7 @@ def _sweep_table(report: Report) -> Table:
 
 def _models_table(report: Report) -> Table:
     errors = ["from eager", "eager's noise", "from float64", "eager from float64"]
-    who = "PyG" if report.models[0].name.startswith("pyg.") else "restride"
+    who = "PyG" if any(model.name.startswith("pyg.") for model in report.models) else "restride"
     costs = ["eager ms", f"{who} ms", "speed", "quartiles", "eager GB", f"{who} GB"]
     table = plain_table(["model"], [*costs, "served", "handed back", *errors])
     for model in report.models:

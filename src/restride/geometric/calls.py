@@ -164,7 +164,7 @@ def _hook_tables(kind: type) -> list[str]:
 def _has_one_winner(backend: Backend) -> bool:
     """Whether PyG would take an extreme from torch_scatter, which gives one of several ties all of the gradient."""
     has_package = getattr(sys.modules.get("torch_geometric.typing"), "WITH_TORCH_SCATTER", True)
-    return backend.device_type == "cuda" and has_package
+    return backend.device_type != "cpu" and has_package
 
 
 def _waits(least: int | None, nbytes: int, edges: Tensor) -> bool:
