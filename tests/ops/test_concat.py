@@ -167,3 +167,9 @@ def test_narrow_channels_last_inputs_take_one_launch(count):
     inputs = [rand(2, n % 3 + 2, 4, 5).contiguous(memory_format=torch.channels_last) for n in range(count)]
     assert restride.explain(torch.cat, inputs, 1).count("\nstep ") == 1
     check_move(torch.cat, inputs, 1)
+
+
+def test_an_empty_input_at_the_end_of_its_storage_does_not_grow_it():
+    x, nothing = rand(6), rand(0)
+    check_move(lambda: torch.cat([x[:2], x[6:], nothing, x[2:]]))
+    assert (x.untyped_storage().nbytes(), nothing.untyped_storage().nbytes()) == (x.nbytes, 0)

@@ -119,7 +119,9 @@ def pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
     import triton
 
     start = int(tensor.storage_offset()) * tensor.element_size() + offset
-    first = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (1,), (1,))
+    first, storage = torch.empty(0, dtype=torch.uint8, device=tensor.device), tensor.untyped_storage()
+    # An empty input may start at its storage's end, which must not grow. Nothing is read there.
+    first = first.set_(storage, start, (1,), (1,)) if start < storage.nbytes() else first.new_empty(1)
     return triton.reinterpret(first, compiling.triton_type(dtype))
 
 
