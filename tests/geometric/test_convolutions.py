@@ -199,7 +199,7 @@ def test_by_default_only_large_wide_messages_are_fused(monkeypatch):
         return outcomes(calls)
 
     monkeypatch.setattr(gate, "LEAST_BYTES", 64 * (32 * 4 + gate.EDGE_BYTES))
-    monkeypatch.setattr(gate, "_least_bytes", lambda *_: None)
+    monkeypatch.setattr(gate.settings, "least_bytes", lambda *_: None)
     monkeypatch.setattr(gate, "_run", lambda kind, call, *_: call[3]["x"])
     assert outcome(9, 63, 32) == {"its messages are small"} and outcome(9, 64, 32) == {"fused"}
     assert outcome(9, 999, 31) == {"its messages are narrow"} and outcome(129, 64, 32) == {"it has few edges"}

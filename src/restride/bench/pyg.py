@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from restride.bench import steps
+from restride.bench import steps, trainer
 from restride.bench.inputs import device
 from restride.bench.models import MODELS, Step, Switch
 from restride.bench.report import ModelResult
@@ -72,9 +72,5 @@ def build(name: str, tiny: bool) -> Step:
 
 def compare(name: str, tiny: bool = False) -> ModelResult:
     """Its distance from the plain model is shown, and is no fault: a sparse matrix gets other self-loops."""
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if name.startswith("pyg.graph.") else precision)  # as in training
-    try:
+    with trainer.tf32() if name.startswith("pyg.graph.") else contextlib.nullcontext():  # as in training
         return replace(steps.compare(name, partial(build, name), None, tiny), problem=None)
-    finally:
-        torch.set_float32_matmul_precision(precision)

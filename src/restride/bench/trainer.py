@@ -74,13 +74,19 @@ def trainers(build: Callable[[bool], Training], min_bytes: int | None, tiny: boo
         # An option at its default is enough for Dynamo to keep the two contenders' graphs apart.
         ours = training.rewritten(model) if training.rewritten else model
         ours = torch.compile(ours, options={"trace.enabled": False}, **training.compile_options)
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
+    with tf32():
         yield (
             Trainer(training, stock, optimizers, contextlib.nullcontext),
             Trainer(training, ours, optimizers, partial(switched_on, min_bytes=min_bytes, fuse=not training.rewritten)),
         )
+
+
+@contextlib.contextmanager
+def tf32() -> Iterator[None]:
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
     finally:
         torch.set_float32_matmul_precision(precision)
 

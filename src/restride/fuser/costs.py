@@ -17,6 +17,7 @@ from restride.fuser.facts import BY_ELEMENT, PUTS, Facts
 from restride.fuser.nodes import name_of, value
 from restride.fuser.reductions import Fusion, Scatter
 from restride.ir.terms import Read
+from restride.runtime.settings import least_bytes
 
 Route = Literal["left", "widened", "served"]
 
@@ -30,11 +31,13 @@ NARROW_BYTES = 64  # for each entry, that a node may add to the graph's memory; 
 WIDENING = 8  # for each element of a 16-bit result that is summed in fp32
 SERVED = 0.6  # our scatter's share of the atomics' cost, on terms that are stored
 
+ALONG_FIBERS, UNREPAID = "its index runs along the contiguous axis", "it would not repay a sort of its ids"
+
 
 class Costs:
     def __init__(self, facts: Facts, backend: Backend, min_bytes: int | None) -> None:
         self._facts, self._backend = facts, backend
-        self._min_bytes = 0 if min_bytes is None and backend.is_interpreted else min_bytes
+        self._min_bytes = least_bytes(backend, min_bytes)
         self._host = 1 if backend.toolchain.driver else PYTHON
 
     def refusals(self, fusions: Collection[Fusion]) -> dict[Fusion, str]:
@@ -51,7 +54,7 @@ class Costs:
                 found[fusion] = "it would be no faster"
         for fusion in [fusion for fusion, refusal in found.items() if not refusal and self._min_bytes is None]:
             if gains[next(iter(fusion.sorted))] < self._sort(fusion):
-                found[fusion] = "it would not repay a sort of its ids"
+                found[fusion] = UNREPAID
         return {fusion: refusal for fusion, refusal in found.items() if refusal}
 
     def route(self, scatter: Scatter) -> Route:
@@ -97,7 +100,7 @@ class Costs:
         if scatter and scatter.base and self._facts.is_guessed(axis.length for axis in cone.entries):
             return "it may update only a few rows, since their number depends on values"
         if scatter and self._is_along_fibers(scatter):
-            return "its index runs along the contiguous axis"
+            return ALONG_FIBERS
         if scatter and _reaches_pytorch(scatter):  # on stored terms
             return ""
         unstored = sum(self._unstored(fusion, operand) for operand in fusion.operands.values())
@@ -175,19 +178,15 @@ class EagerCosts(Costs):
     """
 
     def refusals(self, fusions: Collection[Fusion]) -> dict[Fusion, str]:
-        found = {fusion: self._refusal(fusion) for fusion in fusions}
-        if self._min_bytes is None:
-            fit = [fusion for fusion in fusions if not found[fusion]]
-            made = {identity for fusion in fit if self._spares_rows(fusion) for identity in fusion.sorted}
-            found |= {one: "it would not repay a sort of its ids" for one in fit if not made.issuperset(one.sorted)}
-        return {fusion: refusal for fusion, refusal in found.items() if refusal}
+        if self._min_bytes is not None:
+            return {}
+        found = {one: ALONG_FIBERS for one in fusions if one.scatter and self._is_along_fibers(one.scatter)}
+        fit = [fusion for fusion in fusions if fusion not in found]
+        made = {identity for fusion in fit if self._spares_rows(fusion) for identity in fusion.sorted}
+        return found | {one: UNREPAID for one in fit if not made.issuperset(one.sorted)}
 
     def route(self, scatter: Scatter) -> Route:
         return "left"
-
-    def _refusal(self, fusion: Fusion) -> str:
-        is_along_fibers = self._min_bytes is None and fusion.scatter and self._is_along_fibers(fusion.scatter)
-        return "its index runs along the contiguous axis" if is_along_fibers else ""
 
     def _spares_rows(self, fusion: Fusion) -> bool:
         is_stored = isinstance(fusion.term, Read) and not any(one.lookup for one in fusion.operands.values())

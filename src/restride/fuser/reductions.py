@@ -183,7 +183,7 @@ def by_features(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) ->
         if (key := _best_key(cone, term, sorted_anyway)) and axes_of(spans[kept:]):
             _require_plain(node, facts)
             dim = len(axes_of(spans[leading:kept]))
-            return _within_limits(Fusion(node, cone, _share(term, node), key, "dot", dim, spans[:kept]), facts)
+            return _within_limits(Fusion(node, cone, _share(term, node, dims), key, "dot", dim, spans[:kept]), facts)
     return None
 
 
@@ -198,7 +198,7 @@ def by_entries(node: Node, facts: Facts, sorted_anyway: Container[Hashable]) -> 
             _require_plain(node, facts)
             spans = (*spans[:dim], Span((rows := Axis(key.bound),)), *spans[dim + 1 :])
             return _within_limits(
-                Fusion(node, cone, _share(term, node), key, "sum", dim, spans, rows, summed=dims), facts
+                Fusion(node, cone, _share(term, node, dims), key, "sum", dim, spans, rows, summed=dims), facts
             )
     return None
 
@@ -275,12 +275,12 @@ def _summed(node: Node, facts: Facts) -> tuple[int, ...]:
     return dims if name_of(node) == "sum" or all(isinstance(shape[dim], int) for dim in dims) else ()
 
 
-def _share(term: Term, node: Node) -> Term:
+def _share(term: Term, node: Node, dims: tuple[int, ...]) -> Term:
     """What it adds to a sum or to a mean."""
     if name_of(node) == "sum":
         return term
     shape = value(node.all_input_nodes[0]).shape
-    return _maths(node).div(term, prod(shape[dim] for dim in private.arguments(node).get("dim") or range(len(shape))))
+    return _maths(node).div(term, prod(shape[dim] for dim in dims))
 
 
 def _maths(node: Node) -> Maths:

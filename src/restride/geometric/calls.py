@@ -19,7 +19,7 @@ from restride.geometric import private
 from restride.integrations.stand_in import MAX_WIDENED_BYTES
 from restride.runtime import settings
 from restride.runtime.bounded import BoundedCache
-from restride.runtime.private import hidden_from_dynamo
+from restride.runtime.private import hidden_from_dynamo, saving_hooks
 from restride.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _fused(
     tensors, count = list(_tensors_in((*args, *kwargs.values()))), edges.shape[1]
     if not all(type(one) in PLAIN and one.layout == torch.strided and not one.is_nested for one in tensors):
         raise Unsupported("an argument is not a plain tensor")
-    least = _least_bytes(backend, active)
+    least = settings.least_bytes(backend, active.min_bytes)
     row_bytes, rows = max((_rows(one, layer.node_dim) for one in tensors if one.is_floating_point()), default=(0, 0))
     extra, bar = (EDGE_BYTES, LEAST_BYTES) if least is None else (0, max(least, 1))
     if count * (row_bytes + extra) < bar:
@@ -110,11 +110,6 @@ def _run(kind: Hashable, call: tuple[Any, ...], backend: Backend, active: Settin
             raise
     del notes.traces[kind]
     return _run(kind, call, backend, active, waits)
-
-
-def _least_bytes(backend: Backend, active: Settings) -> int | None:
-    """What replaces the default rule, if anything. The interpreter is there to run kernels, not to be quick."""
-    return 0 if active.min_bytes is None and backend.is_interpreted else active.min_bytes
 
 
 def _tensors_in(arguments: Any) -> Iterator[Tensor]:
@@ -170,7 +165,7 @@ def _has_one_winner(backend: Backend) -> bool:
 def _waits(least: int | None, nbytes: int, edges: Tensor) -> bool:
     """For its kernels. PyG may stand in meanwhile, unless the messages are huge or the call has to repeat."""
     is_asked = least == 0 or settings.waits() or record.reruns()
-    repeats = torch.are_deterministic_algorithms_enabled() or private.may_run_again()
+    repeats = torch.are_deterministic_algorithms_enabled() or saving_hooks() is not None  # as in checkpointing
     return is_asked or repeats or nbytes > MAX_WIDENED_BYTES or detect.is_capturing(edges.device)
 
 

@@ -96,8 +96,3 @@ def transform_at_work() -> str:
     if nn.modules.module._has_any_global_hook():
         return "all modules have hooks"
     return "anomalies are being detected" * torch.is_anomaly_enabled()
-
-
-def may_run_again() -> bool:
-    """Checkpointing does, and wants the same tensors saved."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -12,7 +12,7 @@ A stage also ends at each value that the method returns or stores, so that autog
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
@@ -29,9 +29,9 @@ FREE = (*nodes.VIEWS, *nodes.FILLS, *nodes.CONSTANTS)
 @dataclass(eq=False)
 class Stage:
     outputs: list[Node]
-    members: list[Node] = field(default_factory=list)
-    inputs: list[Node] = field(default_factory=list)
-    visible: set[Node] = field(default_factory=set)  # the inputs whose memory the program can reach
+    members: list[Node]
+    inputs: list[Node]
+    visible: set[Node]  # the inputs whose memory the program can reach
 
 
 def staged(whole: GraphModule, fused: Callable[[Stage], nn.Module | None]) -> GraphModule:

@@ -88,13 +88,17 @@ def node_number(node: Any) -> int:
     return cast(int, node._sequence_nr())
 
 
+def saving_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """Those that pack and unpack the tensors that this thread saves now."""
+    try:
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    except AttributeError:
+        return None
+
+
 def unpacking_without(kind: type) -> contextlib.AbstractContextManager[Any]:
     """Tensors that the block saves are unpacked outside any mode of this kind. Checkpointing reruns a model there."""
-    try:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    except AttributeError:
-        hooks = None
-    if hooks is None:
+    if (hooks := saving_hooks()) is None:
         return contextlib.nullcontext()
 
     def unpack(packed: Any) -> Tensor:

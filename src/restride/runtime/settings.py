@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from restride.backends import detect
+from restride.backends.profile import Backend
 from restride.ops import OPERATORS
 
 BY_DEFAULT = frozenset(name for name, operator in OPERATORS.items() if not operator.opt_in)
@@ -30,6 +31,11 @@ _FORCED = [Settings(min_bytes=0, checks=checks, forced=True) for checks in (Fals
 
 def forced() -> Settings:
     return _FORCED[active is not None and active.checks]
+
+
+def least_bytes(backend: Backend, min_bytes: int | None) -> int | None:
+    """What replaces the fusers' own rules, if anything. The interpreter is there to run kernels, not to be quick."""
+    return 0 if min_bytes is None and backend.is_interpreted else min_bytes
 
 
 def can_override() -> bool:
