@@ -12,9 +12,11 @@ from fusing import assert_near
 from harness import DEVICE, rand
 from layered import EDGES, FUSED, WIDTH, G, Layer, assert_fused, assert_left, compare, floats, graph, outcomes, passes
 from torch import nn
+from torch.compiler import is_dynamo_compiling as in_dynamo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
+from torch_geometric import is_compiling as in_compiler
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import restride
@@ -202,6 +204,20 @@ def test_what_a_trace_would_lose_is_left_alone(name, capsys):
     assert_left(REASONS.get(name, "cannot be traced|values|would not keep"), layer, *graph())
     assert layer.norm.num_batches_tracked == (name == "statistics")
     assert capsys.readouterr().out.count("Size") == 2 * (name == "print")
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda: torch.compiler.is_compiling(),
+        lambda: in_dynamo(),
+        lambda: torch.compiler.is_exporting(),
+        lambda: in_compiler(),
+    ],
+)
+def test_a_message_is_not_told_that_it_is_compiled(asks):
+    assert_left("being compiled", Layer(lambda self, x_i, x_j, e: -x_j if asks() else x_j), *graph())
 
 
 def test_a_batch_norm_in_a_message_is_updated_once_in_every_call():

@@ -21,7 +21,7 @@ from restride.errors import Pending, Refused, Unsupported
 from restride.fuser import graph_pass, listing
 from restride.fuser.nodes import name_of
 from restride.fuser.private import arguments
-from restride.geometric import graphs, private, stages
+from restride.geometric import graphs, private, questions, stages
 from restride.geometric.classes import Watch
 from restride.geometric.passes import Passes, fused
 from restride.ir.reduction import EXTREMES
@@ -75,7 +75,7 @@ class Traced:
         self._target, self.count = target, 0
         entry = FunctionType(_entry.__code__.replace(co_name=f"{target.layer}_{next(_numbers)}"), dict(globals()))
         self._known = private.without_tracing(entry)
-        options: Any = {"guard_filter_fn": self._note_classes}
+        options: Any = {"guard_filter_fn": self._check_reads}
         self._tracing = torch.compile(entry, backend=self._program, fullgraph=True, options=options)
         self._watch = Watch()
         self._code: list[CodeType] = []  # of the latest trace
@@ -102,9 +102,10 @@ class Traced:
                 raise
             raise _refusal(error) from None
 
-    def _note_classes(self, guards: Sequence[Any]) -> list[bool]:
-        """Of all the objects that a trace has read. It keeps every guard."""
+    def _check_reads(self, guards: Sequence[Any]) -> list[bool]:
+        """The guards name all that a trace has read. Every one is kept."""
         self._watch = self._watch.extended((guard.value for guard in guards if guard.has_value), self._code)
+        questions.require_unasked(self._code, guards)
         if any(".__wrapped__" in guard.name and "__import_torch_dot" not in guard.name for guard in guards):
             raise Unsupported("a trace would skip the cache of a function that it calls")
         return [True] * len(guards)
