@@ -24,7 +24,7 @@ from restride.geometric import calls as gate
 from restride.geometric import capture
 from restride.geometric.passes import Passes
 
-SCALE = 2.0
+SCALE, ASKERS = 2.0, [torch.compiler.is_compiling]
 CHANGES = (
     "attribute closure global list mode function method class override helper reload default rebound recoded own aggr"
 )
@@ -214,10 +214,29 @@ def test_what_a_trace_would_lose_is_left_alone(name, capsys):
         lambda: in_dynamo(),
         lambda: torch.compiler.is_exporting(),
         lambda: in_compiler(),
+        (lambda held: lambda: held())(in_dynamo),
+        lambda held=in_compiler: held(),
+        lambda: ASKERS[0](),
     ],
 )
 def test_a_message_is_not_told_that_it_is_compiled(asks):
     assert_left("being compiled", Layer(lambda self, x_i, x_j, e: -x_j if asks() else x_j), *graph())
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("way", ["super", "class", "inner"])
+def test_a_propagate_within_a_propagate_is_fused(way):
+    class Outer(G.SimpleConv):
+        def propagate(self, edge_index, **given):
+            if way == "inner":
+                return self.inner(given["x"], edge_index)
+            if way == "class":
+                return G.MessagePassing.propagate(self, edge_index, **given)
+            return super().propagate(edge_index, **given)
+
+    layer = Outer()
+    layer.inner = G.SimpleConv()
+    assert_fused(layer, *graph())
 
 
 def test_a_batch_norm_in_a_message_is_updated_once_in_every_call():

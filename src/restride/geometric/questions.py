@@ -13,16 +13,20 @@ QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_exporting"}
 # PyG then skips its hooks and its extensions, which `calls` allows for.
 KNOWN = ("torch", "torch_geometric", "restride")
 GENERATED = re.compile(r".+_(propagate|edge_updater)_\w{8}\.py")  # by PyG, for each class of layer
+IN_WRAPPER = re.compile(
+    r"(propagate|edge_updater)('\]|\.__func__)?\.__closure__\[\d\]\.cell_contents$"
+)  # of `patching`
 
 
 def require_unasked(traced: Iterable[CodeType], guards: Iterable[Any]) -> None:
-    """The guards give any other names that the questions go by."""
-    functions = (guard for guard in guards if guard.has_value and isinstance(guard.value, FunctionType))
-    aliases = (re.findall(r"\w+", guard.name)[-1] for guard in functions if guard.value.__name__ in QUESTIONS)
-    names = QUESTIONS.union(aliases)
+    """Code shows a question that it asks by name. The guards show one that is held in any other way."""
     for code in traced:
-        if not (names.isdisjoint(code.co_names) or _is_known(Path(code.co_filename))):
+        if not (QUESTIONS.isdisjoint(code.co_names + code.co_freevars) or _is_known(Path(code.co_filename))):
             raise Unsupported(f"its {code.co_name} asks whether it is being compiled")
+    for guard in guards:
+        is_question = guard.has_value and isinstance(guard.value, FunctionType) and guard.value.__name__ in QUESTIONS
+        if is_question and guard.name.rpartition(".")[2] not in QUESTIONS and not IN_WRAPPER.search(guard.name):
+            raise Unsupported("it asks whether it is being compiled")
 
 
 def _is_known(file: Path) -> bool:
