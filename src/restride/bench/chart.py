@@ -1,13 +1,14 @@
-"""A benchmark run as a picture: each contender's time over the floor, by family of cases."""
+"""A benchmark run as a picture."""
 
 from pathlib import Path
 from statistics import geometric_mean
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
-from restride.bench.report import Report, Result
+from restride.bench.report import ModelResult, Report, Result
 
 # Names, and colours that stay apart for colour-blind readers.
 STYLES = {
@@ -18,9 +19,52 @@ STYLES = {
     "sparse": ("sparse product", "#009e73"),
 }
 GROUP_WIDTH = 0.84  # of the step from one group of bars to the next
+# By whether a step is compiled.
+BASELINES = {False: ("beside eager PyTorch", "#0072b2"), True: ("compiled, beside torch.compile alone", "#e69f00")}
 
 
 def draw(report: Report, path: Path) -> None:
+    figure = _steps(report) if report.models else _calls(report)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, dpi=150)
+
+
+def _steps(report: Report) -> Figure:
+    """Each step's speed and peak memory, over those that it has without restride."""
+    models = sorted(report.models, key=lambda model: (_is_compiled(model), -model.speedups[1]))
+    figure = Figure(figsize=(10, 1.2 + 0.17 * len(models)), layout="constrained")
+    speed, memory = figure.subplots(ncols=2, sharey=True, width_ratios=(3, 2))
+    for place, model in enumerate(models):
+        assert model.restride_peak_bytes and model.stock_peak_bytes
+        (low, median, high), colour = model.speedups, BASELINES[_is_compiled(model)][1]
+        bars = speed.barh(place, median, xerr=[[median - low], [high - median]], color=colour, error_kw={"lw": 0.8})
+        speed.bar_label(bars, [f"{median:.2f}x"], padding=3, fontsize=8)
+        bars = memory.barh(place, model.restride_peak_bytes / model.stock_peak_bytes, color=colour)
+        label = f"{model.restride_peak_bytes / 1e9:.1f} of {model.stock_peak_bytes / 1e9:.1f} GB"
+        memory.bar_label(bars, [label], padding=3, fontsize=8, bbox={"fc": "white", "lw": 0, "pad": 1})
+    speed.set_yticks(range(len(models)), [model.name for model in models])
+    speed.set_ylim(len(models) - 0.4, -0.6)
+    titles = "speed with restride, and its quartiles (more is better)", "peak memory (less is better)"
+    for axes, title, margin in zip((speed, memory), titles, (0.1, 0.35), strict=True):
+        axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
+        axes.set_xmargin(margin)
+        axes.set_title(title, fontsize=9)
+        axes.tick_params(labelsize=8)
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"Whole steps. {report.title}", fontsize=8)
+    kinds = (BASELINES[kind] for kind in sorted(set(map(_is_compiled, models))))
+    handles = [Patch(label=name, color=colour) for name, colour in kinds]
+    figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return figure
+
+
+def _is_compiled(model: ModelResult) -> bool:
+    return model.name.startswith(("compiled.", "by_hand."))
+
+
+def _calls(report: Report) -> Figure:
+    """Each contender's time over the floor, by family of cases."""
     # Small cases have no floor. If they are all there is, they are drawn in microseconds.
     floored = [case for case in report.workloads or report.cases if case.floor_us]
     groups, unit = _groups(floored or report.cases), "x" if floored else " µs"
@@ -48,8 +92,7 @@ def draw(report: Report, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(f"Geometric means. {report.title}", fontsize=8)
     figure.legend(loc="outside lower center", ncols=len(STYLES) + 1, frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, dpi=150)
+    return figure
 
 
 def _groups(cases: list[Result]) -> dict[str, list[Result]]:

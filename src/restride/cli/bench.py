@@ -127,8 +127,11 @@ def _check_options(options: argparse.Namespace) -> None:
         raise UserError("--json and --chart name the same file")
     for path in paths:
         check_output(path, options.force)
-    if (_other_names(options) or options.sweep is not None) and (options.chart or options.peers):
-        raise UserError("--chart and --peers are for the operators' cases, which are timed by default")
+    is_default = not _other_names(options) and options.sweep is None
+    if options.peers and not is_default:
+        raise UserError("--peers is for the operators' cases, which are timed by default")
+    if options.chart and not (is_default or options.models or options.training):
+        raise UserError("--chart is for the operators' cases, which are timed by default, --models and --training")
     trains = options.training or options.start_up or options.pyg
     needed = models.PACKAGES if options.models else trainings.PACKAGES if trains else ()
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
