@@ -1,7 +1,9 @@
 import json
+import re
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,7 +31,8 @@ def test_the_demo_runs_from_a_wheel_with_no_gpu_and_claims_no_speed(tmp_path):
     assert python("-c", "import restride; print(restride.__file__)", **installed).stdout.startswith(str(tmp_path))
     done = python("-m", "restride", "demo", **installed)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("matches") == 5
+    assert done.stdout.count("matches") == 6
+    assert re.search(r"gather_reduce_fused .*segmented_reduce +2", done.stdout)
     assert "µs" not in done.stdout and "speed" not in done.stdout
 
 
@@ -38,8 +41,24 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(measure, "expected", lambda case: expected(case) + 1)
     assert main(["demo"]) == 1
     output = capsys.readouterr().out
-    assert output.count("WRONG") == 5
-    assert ("speed-up" in output) == (DEVICE != "cpu")
+    assert output.count("WRONG") == 6
+    assert ("speed-up" in output) == ("peak MB" in output) == (DEVICE != "cpu")
+
+
+def test_the_demo_shows_the_operators_where_torch_compile_fails(monkeypatch, capsys):
+    def lacking(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lacking))
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert output.count("matches") == 5 and "torch.compile failed here" in output and "no compiler" in output
+
+
+def test_the_demo_says_that_restride_is_disabled(monkeypatch, capsys):
+    monkeypatch.setenv("RESTRIDE_DISABLE", "1")
+    assert main(["demo"]) == 2
+    assert "RESTRIDE_DISABLE is set" in capsys.readouterr().err
 
 
 def test_info_and_cache_clear_which_spares_other_files(tmp_path, monkeypatch, capsys):
@@ -68,6 +87,8 @@ def test_bench_lists_its_cases(capsys):
         (["--json", "missing/new.json"], "cannot write"),
         (["--chart", "chart.txt"], "must end in"),
         (["--json", "a.svg", "--chart", "a.svg"], "the same file"),
+        (["--host", "--chart", "a.svg"], "--chart is for"),
+        (["--training", "--peers", "eager"], "--peers is for"),
         (["--min-bytes", "-1"], "0 or more"),
         *([([], "needs a supported GPU")] if DEVICE == "cpu" else []),
     ],
@@ -93,6 +114,18 @@ def test_a_report_as_a_table_and_a_chart(tmp_path, capsys):
         assert line in output
     draw(results, tmp_path / "chart.svg")
     assert "restride 2.00x" in (tmp_path / "chart.svg").read_text()
+
+
+def test_a_chart_of_steps_has_each_ones_speed_and_memory_and_its_baseline(tmp_path):
+    def chart(*names):
+        costs = {"speedups": [1.5, 2.25, 2.5], "stock_peak_bytes": 4_000_000_000, "restride_peak_bytes": 1_500_000_000}
+        models = [report.ModelResult(name, 1, 0, 0, 0, **costs) for name in names]
+        draw(report.Report("chip", {"torch": "2.1"}, 3.0, None, models=models), tmp_path / "chart.svg")
+        return (tmp_path / "chart.svg").read_text()
+
+    eager = chart("graph.a")
+    assert all(text in eager for text in ("graph.a", "2.25x", "1.5 of 4.0 GB", "beside eager", "chip", "torch 2.1"))
+    assert "torch.compile" not in eager and "beside torch.compile alone" in chart("graph.a", "compiled.b")
 
 
 def test_the_skew_sweep_is_compared_with_itself(capsys):
@@ -196,11 +229,21 @@ def test_bench_writes_json_and_a_chart(tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.gpu
+def test_bench_draws_a_training(tmp_path):
+    pytest.importorskip("torch_geometric")
+    assert main(["bench", "--training", "--only", "bags.dense", "--chart", str(tmp_path / "run.svg")]) == 0
+    assert re.search(r"bags\.dense.* of [\d.]+ GB", (tmp_path / "run.svg").read_text(), re.S)
+
+
 def test_the_demo_compares_with_pytorch_and_not_with_itself(monkeypatch, capsys):
-    run = Call.run
-    monkeypatch.setattr(Call, "run", lambda call: run(call).fill_(1))
+    def spoiled(call, run=Call.run):
+        result = run(call)
+        return result.fill_(1) if result.is_floating_point() else result  # later kernels read through a sort
+
+    monkeypatch.setattr(Call, "run", spoiled)
     assert main(["demo"]) == 1
-    assert capsys.readouterr().out.count("WRONG") == 5
+    assert capsys.readouterr().out.count("WRONG") == 6
 
 
 def test_a_sweep_follows_its_seed_and_spans_what_it_says(capsys):

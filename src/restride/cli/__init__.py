@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"restride {restride.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     run.add_arguments(commands.add_parser("run", help="run a program with restride on", allow_abbrev=False))
-    commands.add_parser("demo", help="run five operators beside PyTorch's").set_defaults(run=demo.run)
+    demo.add_arguments(commands.add_parser("demo", help="run five operators and a fused layer beside PyTorch's"))
     bench.add_arguments(commands.add_parser("bench", help="time the benchmark's workloads on a GPU"))
     selftest.add_arguments(commands.add_parser("selftest", help="check every operator on this device"))
     tune.add_arguments(commands.add_parser("tune", help="find and save this GPU's tile rules and thresholds"))

@@ -1,50 +1,71 @@
-"""`restride demo`: five operators beside PyTorch's, checked, and on a GPU timed."""
+"""`restride demo`: five operators and a fused layer beside PyTorch's, checked, and on a GPU timed."""
 
 import argparse
+import contextlib
+import inspect
 import os
 from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 import restride
 from restride.backends import detect
 from restride.backends.profile import device_name
-from restride.bench import inputs, measure, workloads
+from restride.bench import inputs, measure, steps, workloads
 from restride.bench.case import Case
 from restride.bench.tables import console, plain_table
+from restride.cli import setting
+
+
+def layer(x: Tensor, source: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    return torch.zeros_like(x).index_add(0, target, x[source] * weight[:, None])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    setting.add_backend(parser)
+    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     if detect.current() is None:
         os.environ["TRITON_INTERPRET"] = "1"  # in time, since Triton is imported only at the first launch
         detect.forget()
-    device = detect.current_device()
-    assert device is not None
+    device = setting.device(options)
     timed = device.type != "cpu"
-    timings = ["PyTorch µs", "restride µs", "speed-up"] if timed else []
-    table = plain_table(["operator", "input", "schedule", "result"], timings)
+    rows, width = (65_536, 256) if timed else (24, 16)
     print(f"restride beside PyTorch {torch.__version__}: {device_name(device)}")
-    wrong = 0
-    for name, build in _cases(*((65_536, 256) if timed else (24, 16))).items():
-        torch.manual_seed(0)
-        case = build()
-        want = measure.expected(case)
-        with measure.implementation("restride", case, min_bytes=0) as call, restride.record() as calls:
-            matches = measure.is_right(case, measure.error(case, call(*case.args), want))
-            ours = measure.device_us(lambda: call(*case.args)) if timed else 0  # noqa: B023
-        first = case.args[0][0] if name == "vstack" else case.args[0]
-        schedule = measure.served_schedules(calls)[0].split("+")[-1]
-        cells = [name, f"{tuple(first.shape)}", schedule, "matches" if matches else "WRONG"]
-        if timed:
-            stock = measure.device_us(lambda: case.call(*case.args))  # noqa: B023
-            cells += [f"{stock:.0f}", f"{ours:.0f}", f"{stock / ours:.1f}x"]
-        table.add_row(*cells)
-        wrong += not matches
-    console().print(table)
+    verdicts = _show_operators(rows, width, timed)
+    from torch._dynamo.exc import TorchDynamoException  # only now, as it imports Triton
+
+    try:
+        verdicts.append(_show_layer(rows, width, timed))
+    except TorchDynamoException as failure:  # it needs more of a machine than the operators do
+        print(f"torch.compile failed here, so no layer is fused: {failure}\n")
     if not timed:
         print("The same kernels ran on small CPU tensors. Timing them takes a GPU.")
-    return int(wrong > 0)
+    return int("WRONG" in verdicts)
+
+
+def _show_operators(rows: int, width: int, timed: bool) -> list[str]:
+    timings = ["PyTorch µs", "restride µs", "speed-up"] if timed else []
+    table, verdicts = plain_table(["operator", "input", "schedule", "result"], timings), []
+    for name, build in _cases(rows, width).items():
+        torch.manual_seed(0)
+        case = build()
+        want, call = measure.expected(case), partial(case.call, *case.args)
+        with measure.switched_on(min_bytes=0), restride.record() as calls:
+            verdicts.append(_verdict(case, call(), want))
+            ours = measure.device_us(call) if timed else 0
+        first = case.args[0][0] if name == "vstack" else case.args[0]
+        cells = [name, f"{tuple(first.shape)}", measure.served_schedules(calls)[0].split("+")[-1], verdicts[-1]]
+        if timed:
+            stock = measure.device_us(call)
+            cells += [f"{stock:.0f}", f"{ours:.0f}", f"{stock / ours:.1f}x"]
+        table.add_row(*cells)
+    console().print(table)
+    return verdicts
 
 
 def _cases(rows: int, width: int) -> dict[str, Callable[[], Case]]:
@@ -56,3 +77,51 @@ def _cases(rows: int, width: int) -> dict[str, Callable[[], Case]]:
         "repeat": lambda: workloads.repeat(rand(rows, width), 2, 4),
         "vstack": lambda: workloads.concat(torch.vstack, [rand(width, rows).T for _ in range(4)]),
     }
+
+
+def _show_layer(nodes: int, width: int, timed: bool) -> str:
+    edges = 8 * nodes
+    args = inputs.rand(nodes, width).requires_grad_(), *inputs.ids(nodes, 2, edges), inputs.rand(edges)
+    case = Case(partial(_both_passes, layer), args, sums=True)
+    print(f"A graph layer in plain PyTorch, on {nodes:,} nodes and {edges:,} edges:\n\n{inspect.getsource(layer)}")
+
+    want, costs = measure.expected(case), {}
+    torch.compiler.reset()  # a function stays as it was compiled
+    fused = partial(_both_passes, torch.compile(layer), *args)
+    with measure.switched_on(min_bytes=0):
+        with restride.record() as calls:
+            verdict = _verdict(case, fused(), want)
+        del want  # or it would count in each peak
+        if timed:
+            costs["torch.compile with restride"] = _costs(fused)
+    table = plain_table(["under torch.compile, both passes run", "schedule"], ["calls"])
+    for name, tally in calls.items():
+        for schedule, count in tally.schedules.items():
+            table.add_row(name, schedule, str(count))
+    console().print(table)
+    print(f"Its gradient, beside PyTorch's in float64: {verdict}\n")
+
+    if timed:
+        torch.compiler.reset()
+        costs["torch.compile"] = _costs(partial(_both_passes, torch.compile(layer), *args))
+        costs["eager PyTorch"] = _costs(partial(case.call, *args))
+        table = plain_table(["both passes by"], ["µs", "peak MB"])
+        for name, cells in reversed(costs.items()):
+            table.add_row(name, *cells)
+        console().print(table)
+    return verdict
+
+
+def _both_passes(forward: Callable[..., Tensor], x: Tensor, *graph: Tensor) -> Tensor:
+    """The gradient of half the result's squared norm, which is wrong if either pass is."""
+    y = forward(x, *graph)
+    return torch.autograd.grad(y, x, y.detach())[0]
+
+
+def _costs(call: Callable[[], Tensor]) -> tuple[str, str]:
+    call()
+    return f"{measure.device_us(call):.0f}", f"{steps.peak_bytes(call, contextlib.nullcontext) / 1e6:.0f}"
+
+
+def _verdict(case: Case, got: Tensor, want: Tensor) -> str:
+    return "matches" if measure.is_right(case, measure.error(case, got, want)) else "WRONG"
