@@ -9,7 +9,7 @@ import shlex
 
 import pytest
 import torch
-from harness import DEVICE, ROOT, ids, needs_geometric, rand
+from harness import DEVICE, ROOT, ids, needs_geometric, python, rand
 
 import restride
 from restride import cli
@@ -18,14 +18,24 @@ from restride.backends import registry, shipped, tuning
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 RELEASED = {"released": ROOT / "tests/stored/1/examples.md"}  # which must go on working
+GUIDES = ("geometric.md", "compile.md", "torch_scatter.md", "embedding_bag.md")
 SIGNATURES = "restride.gather(input"
+
+
+def fenced(language, path):
+    return re.findall(rf"^```{language}\n(.*?)^```", path.read_text(), re.S | re.M)
 
 
 def blocks(language):
     for name, path in (PAGES | RELEASED).items():
-        texts = re.findall(rf"^```{language}\n(.*?)^```", path.read_text(), re.S | re.M)
+        texts = fenced(language, path)[name in GUIDES :]  # a guide's first has a test of its own
         for number, text in enumerate(["".join(texts)] if texts and name == "architecture.md" else texts):
             yield pytest.param(text, id=f"{name}-{number}")
+
+
+def at_hand(text):
+    """For the CPU, at a thousandth of the size."""
+    return re.sub(r"_000\b", "", text.replace('"cuda"', '"cpu"')) if DEVICE == "cpu" else text
 
 
 def given():
@@ -40,16 +50,26 @@ def given():
 def test_an_example_runs(text, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(logging.getLogger("restride"), "setLevel", lambda level: None)
-    if "torch_geometric" in text:
-        needs_geometric()
-    if DEVICE == "cpu":  # a thousandth of the size
-        text = re.sub(r"_000\b", "", text.replace('"cuda"', '"cpu"'))
+    text = at_hand(text)
     if not text.startswith(">>>"):
         exec(text, given())
         return
     test = doctest.DocTestParser().get_doctest(text.replace("\n\n", "\n<BLANKLINE>\n"), given(), "example", None, 0)
     failed, attempted = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", GUIDES)
+def test_a_guides_program_prints_what_the_guide_shows(name, tmp_path):
+    program, shown = fenced("python", PAGES[name])[0], fenced("text", PAGES[name])[0]
+    if "torch_geometric" in program:
+        needs_geometric()
+    (tmp_path / "program.py").write_text(at_hand(program))
+    done = python(tmp_path / "program.py", RESTRIDE_WAIT=1)
+    assert done.returncode == 0, done.stderr
+    for line in shown.splitlines():
+        pattern = " +".join(".*" if word == "..." else re.escape(word) for word in line.split())
+        assert re.search(rf"^{pattern}$", done.stdout, re.M), done.stdout
 
 
 @pytest.mark.parametrize("text", [block for block in blocks("python") if SIGNATURES in block.values[0]])
