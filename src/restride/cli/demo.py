@@ -17,6 +17,7 @@ from restride.bench import inputs, measure, steps, workloads
 from restride.bench.case import Case
 from restride.bench.tables import console, plain_table
 from restride.cli import setting
+from restride.fuser import private
 
 
 def layer(x: Tensor, source: Tensor, target: Tensor, weight: Tensor) -> Tensor:
@@ -37,11 +38,9 @@ def run(options: argparse.Namespace) -> int:
     rows, width = (65_536, 256) if timed else (24, 16)
     print(f"restride beside PyTorch {torch.__version__}: {device_name(device)}")
     verdicts = _show_operators(rows, width, timed)
-    from torch._dynamo.exc import TorchDynamoException  # only now, as it imports Triton
-
     try:
         verdicts.append(_show_layer(rows, width, timed))
-    except TorchDynamoException as failure:  # it needs more of a machine than the operators do
+    except private.compile_failure() as failure:  # it needs more of a machine than the operators do
         print(f"torch.compile failed here, so no layer is fused: {failure}\n")
     if not timed:
         print("The same kernels ran on small CPU tensors. Timing them takes a GPU.")

@@ -50,6 +50,13 @@ def on_a_copy() -> Any:
     return auto_functionalized
 
 
+def compile_failure() -> type[Exception]:
+    """What torch.compile raises when it cannot compile, and not when the compiled code fails."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
 @cache
 def wrap_inductor(own_pass: Callable[[], tuple[Callable[[Graph], None], object] | None]) -> None:
     """From now on, each compile asks `own_pass` for a pass and a key for the caches, and runs it after the user's.
