@@ -45,14 +45,25 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     assert ("speed-up" in output) == ("peak MB" in output) == (DEVICE != "cpu")
 
 
-def test_the_demo_shows_the_operators_where_torch_compile_fails(monkeypatch, capsys):
-    def lacking(graph, inputs):
-        raise RuntimeError("no compiler")
+def lacking(graph, inputs):
+    raise RuntimeError("no compiler")
 
+
+def test_the_demo_shows_the_operators_where_torch_compile_fails(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lacking))
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     assert output.count("matches") == 5 and "torch.compile failed here" in output and "no compiler" in output
+
+
+@pytest.mark.gpu
+def test_the_demo_fails_on_a_wrong_layer_that_it_then_cannot_time(monkeypatch, capsys):
+    wrong = [lambda layer, compile=torch.compile: compile(lambda *args: layer(*args) + 1)]
+    failing = partial(torch.compile, backend=lacking)
+    monkeypatch.setattr(torch, "compile", lambda layer: (wrong.pop() if wrong else failing)(layer))
+    assert main(["demo"]) == 1
+    output = capsys.readouterr().out
+    assert output.count("WRONG") == 1 and "no compiler" in output
 
 
 def test_the_demo_says_that_restride_is_disabled(monkeypatch, capsys):

@@ -38,10 +38,13 @@ def run(options: argparse.Namespace) -> int:
     rows, width = (65_536, 256) if timed else (24, 16)
     print(f"restride beside PyTorch {torch.__version__}: {device_name(device)}")
     verdicts = _show_operators(rows, width, timed)
+    graph = inputs.rand(rows, width).requires_grad_(), *inputs.ids(rows, 2, 8 * rows), inputs.rand(8 * rows)
     try:
-        verdicts.append(_show_layer(rows, width, timed))
+        verdicts.append(_show_layer(*graph))
+        if timed:
+            _time_layer(*graph)
     except private.compile_failure() as failure:  # it needs more of a machine than the operators do
-        print(f"torch.compile failed here, so no layer is fused: {failure}\n")
+        print(f"torch.compile failed here: {failure}\n")
     if not timed:
         print("The same kernels ran on small CPU tensors. Timing them takes a GPU.")
     return int("WRONG" in verdicts)
@@ -78,37 +81,34 @@ def _cases(rows: int, width: int) -> dict[str, Callable[[], Case]]:
     }
 
 
-def _show_layer(nodes: int, width: int, timed: bool) -> str:
-    edges = 8 * nodes
-    args = inputs.rand(nodes, width).requires_grad_(), *inputs.ids(nodes, 2, edges), inputs.rand(edges)
-    case = Case(partial(_both_passes, layer), args, sums=True)
+def _show_layer(*args: Tensor) -> str:
+    nodes, edges = map(len, args[:2])
     print(f"A graph layer in plain PyTorch, on {nodes:,} nodes and {edges:,} edges:\n\n{inspect.getsource(layer)}")
-
-    want, costs = measure.expected(case), {}
-    torch.compiler.reset()  # a function stays as it was compiled
-    fused = partial(_both_passes, torch.compile(layer), *args)
-    with measure.switched_on(min_bytes=0):
-        with restride.record() as calls:
-            verdict = _verdict(case, fused(), want)
-        del want  # or it would count in each peak
-        if timed:
-            costs["torch.compile with restride"] = _costs(fused)
+    case = Case(partial(_both_passes, layer), args, sums=True)
+    with measure.switched_on(min_bytes=0), restride.record() as calls:
+        got = _both_passes(_compiled(), *args)
+    verdict = _verdict(case, got, measure.expected(case))
     table = plain_table(["under torch.compile, both passes run", "schedule"], ["calls"])
     for name, tally in calls.items():
         for schedule, count in tally.schedules.items():
             table.add_row(name, schedule, str(count))
     console().print(table)
     print(f"Its gradient, beside PyTorch's in float64: {verdict}\n")
-
-    if timed:
-        torch.compiler.reset()
-        costs["torch.compile"] = _costs(partial(_both_passes, torch.compile(layer), *args))
-        costs["eager PyTorch"] = _costs(partial(case.call, *args))
-        table = plain_table(["both passes by"], ["µs", "peak MB"])
-        for name, cells in reversed(costs.items()):
-            table.add_row(name, *cells)
-        console().print(table)
     return verdict
+
+
+def _time_layer(*args: Tensor) -> None:
+    table = plain_table(["both passes by"], ["µs", "peak MB"])
+    table.add_row("eager PyTorch", *_costs(layer, *args))
+    table.add_row("torch.compile", *_costs(_compiled(), *args))
+    with measure.switched_on(min_bytes=0):
+        table.add_row("torch.compile with restride", *_costs(_compiled(), *args))
+    console().print(table)
+
+
+def _compiled() -> Callable[..., Tensor]:
+    torch.compiler.reset()  # a function stays as it was compiled
+    return torch.compile(layer)
 
 
 def _both_passes(forward: Callable[..., Tensor], x: Tensor, *graph: Tensor) -> Tensor:
@@ -117,7 +117,8 @@ def _both_passes(forward: Callable[..., Tensor], x: Tensor, *graph: Tensor) -> T
     return torch.autograd.grad(y, x, y.detach())[0]
 
 
-def _costs(call: Callable[[], Tensor]) -> tuple[str, str]:
+def _costs(forward: Callable[..., Tensor], *args: Tensor) -> tuple[str, str]:
+    call = partial(_both_passes, forward, *args)
     call()
     return f"{measure.device_us(call):.0f}", f"{steps.peak_bytes(call, contextlib.nullcontext) / 1e6:.0f}"
 
