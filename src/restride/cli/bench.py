@@ -16,6 +16,7 @@ from restride.bench.family import FAMILY
 from restride.bench.fused import FUSED
 from restride.bench.grouped import GROUPED
 from restride.bench.inlays import INLAYS
+from restride.bench.kinds import KINDS
 from restride.bench.pairs import PAIRS
 from restride.bench.scale import SCALE
 from restride.bench.skew import SKEWED
@@ -24,7 +25,7 @@ from restride.cli import setting
 from restride.cli.errors import UserError, check_output
 from restride.cli.info import triton_version
 
-CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SKEWED | SCALE | GROUPED | INLAYS
+CASES = WORKLOADS | FAMILY | FUSED | PAIRS | SKEWED | SCALE | GROUPED | INLAYS | KINDS
 GROWTH = "growth"
 FIRST_CALLS = "first_calls"
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
