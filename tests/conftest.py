@@ -104,7 +104,7 @@ def forced_profile(request):
     detect.forget()
 
 
-@pytest.fixture(params=["default", "atomics", "no_atomics", "sorted"])
+@pytest.fixture(params=["default", "atomics", "no_atomics", "sorted", "tables"])
 def route(request):
     """Sends small updates down each kind of schedule."""
     from catalogue import ROUTES

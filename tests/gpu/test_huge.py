@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from catalogue import BF16, CATALOGUE, F32, FUSED, I32, STOCK, U8
+from catalogue import BF16, BITONIC, CATALOGUE, F32, FUSED, I32, NO_PTX, RADIX, STOCK, U8
 from harness import DEVICE, profile, served, steps_of
 from torch.utils._pytree import tree_leaves
 
@@ -130,7 +130,6 @@ BY_ROW, PERSISTENT = (
     of_vendor("metax", "row_block", "gather_tiles"),
     of_vendor("kunlunxin", "persistent_block", "busy_programs"),
 )
-RADIX = "make_keys+radix_histogram+radix_scan+radix_scatter+segment_offsets"
 select, add, scatter_add = torch.index_select, torch.index_add, torch.scatter_add
 
 HUGE = {
@@ -155,6 +154,7 @@ HUGE = {
     "transposing": Huge("tiled_transpose", torch.Tensor.contiguous, lambda m: (m.rows(4096, dtype=U8).T,)),
     "unaligned": Huge("unaligned_move", F.pad, lambda m: (m.rows(111, 111), (1, 2, 2, 1), "reflect"), in_parts),
     "shared_memory": Huge("shared_memory_gather", torch.gather, lambda m: m.by_element(4096, U8)[:3], in_parts),
+    "packed_lookups": Huge("packed_gather", select, lambda m: (m.rows(3001), 1, m.ids(3001, 3001)), in_parts),
     "batched": Huge("batched_concat", torch.cat, lambda m: ([x := m.rows(512, dtype=I64), *x[:390].split(10)],)),
     "strided": Huge("strided_concat", torch.cat, lambda m: ([x.T for x in m.rows(64, dtype=U8).split(16_384)], 1)),
     "interleaved": Huge("interleaved_concat", torch.cat, lambda m: (list(m.rows(24, dtype=U8).split(1, 1))[::-1], 1)),
@@ -185,8 +185,29 @@ HUGE = {
     "writes": Huge("sample_hot_lines+scatter_store", torch.index_copy, lambda m: m.writes(511)),
     "atomics": Huge("sample_hot_lines+atomic_scatter+merge_private_bins", add, lambda m: m.by_row(16, F32)),
     "atomics_in_scratch": Huge("atomic_scatter+finalize", add, lambda m: m.by_row(16)),
-    "block_sort": Huge("block_sort_scatter", scatter_add, lambda m: m.by_element(4096), in_parts),
-    "fiber_sort": Huge("fiber_sort_scatter", scatter_add, lambda m: m.by_element(512), in_parts),
+    "atomics_by_sorted_ids": Huge(
+        "block_sort_ids+atomic_scatter",
+        add,
+        lambda m: (m.values(2**23, 16, dtype=F32), 0, m.ids(2**23, count(16)), m.rows(16, dtype=F32)),
+        entries_in_parts,
+    ),
+    "block_sort": Huge("block_sort_scatter", scatter_add, lambda m: m.by_element(4096), in_parts, NO_PTX),
+    "fiber_sort": Huge("fiber_sort_scatter", scatter_add, lambda m: m.by_element(512), in_parts, NO_PTX),
+    "table": Huge("table_scatter", scatter_add, lambda m: m.by_element(4096), in_parts),
+    "tables": Huge(
+        "table_scatter+merge_tables",
+        add,
+        lambda m: (m.values(30, 256, dtype=F32), 0, m.ids(30, count(256)), m.rows(256, dtype=F32)),
+        entries_in_parts,
+        {"processors": 8192},  # for more programs than the shorter grid has
+    ),
+    "exact": Huge(
+        "sample_hot_lines+exact_scatter+merge_private_bins+round_exact",
+        add,
+        lambda m: (m.values(2**24, 2, dtype=F32), 0, m.ids(2**24, 2**28), m.values(2**28, 9, dtype=F32)[:, :2]),
+        entries_in_parts,
+        deterministic=True,
+    ),
     "pairwise": Huge("pairwise_scatter", scatter_add, lambda m: m.by_element(8), in_parts),
     "index_scan": Huge(
         "index_scan_scatter",
@@ -201,6 +222,7 @@ HUGE = {
         in_parts,
     ),
     "segments": Huge(f"{RADIX}+segmented_reduce", add, lambda m: m.by_row(256)),
+    "segments_without_ptx": Huge(f"{BITONIC}+segmented_reduce", add, lambda m: m.by_row(256), whole, NO_PTX),
     "partial_totals": Huge(
         "partial_reduce+segmented_reduce",
         add,

@@ -112,6 +112,15 @@ def test_a_sum_that_must_repeat_keeps_its_bits(dtype):
     assert asked[0] > 8192 >= asked[-1]
 
 
+def test_an_exact_sum_keeps_its_bits_in_parts():
+    base, index, source = rand(100), ids(100, 400), rand(400)
+    with profile(**IN_SCRATCH), served("flat_move+exact_scatter+round_exact"):
+        want = restride.index_put(base, [index], source, True)
+        with room_for(8192) as asked:
+            assert_same(restride.index_put(base, [index], source, True), want)
+    assert asked[0] > 8192 >= asked[-1]
+
+
 @pytest.mark.parametrize("function", [torch.index_reduce, restride.index_reduce])
 def test_pytorch_takes_what_no_plan_fits_unless_it_would_round_at_every_step(function, monkeypatch):
     monkeypatch.setattr(lean, "MAX_PAIRS", 0)

@@ -106,10 +106,10 @@ def test_runs_of_every_length_around_the_chunks(bound, in_place):
     with profile(**SORTED, chunk_length=8):
         check_sum(
             function,
-            ids(99, bound, 4),
+            ids(99, bound, 16),
             0,
             index,
-            ids(99, 795, 4),
+            ids(99, 795, 16),
             schedule="make_keys+rank_sort+segment_offsets+partial_reduce+segmented_reduce",
         )
 

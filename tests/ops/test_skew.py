@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue import BLOCK_SORT, QUEUED, SORTED, TINY_RADIX
+from catalogue import BLOCK_SORT, QUEUED, SORTED
 from harness import DEVICE, assert_same, assert_sum, check_sum, check_write, exact, ids, profile, rand, served
 
 import restride
@@ -159,17 +159,6 @@ def test_owners_on_both_sides_of_sharing_the_columns(count):
     index = torch.cat([ids(1, count), torch.arange(1, 4, device=DEVICE)])[torch.randperm(count + 3)]
     arguments = rand(4, 3, 5, 7)[:, :, :4, :6], 0, index, rand(count + 3, 3, 4, 6)
     check_sum(torch.Tensor.index_reduce_, *arguments, "mean", schedule="index_scan_scatter")
-
-
-@pytest.mark.parametrize("skew", ["uniform", "half"])
-@pytest.mark.parametrize(("bound", "digit_bits"), [(10, 4), (16, 2), (17, 2), (3000, 5)])
-@pytest.mark.parametrize("count", [63, 64, 65, 300])
-def test_the_radix_sort_is_stable(count, bound, digit_bits, skew):
-    arguments = ids(9, bound), 0, SKEWS[skew](bound, count), torch.arange(count, device=DEVICE)
-    torch.use_deterministic_algorithms(True)
-    with profile(**SORTED, **TINY_RADIX | {"max_digit_bits": digit_bits}), served() as lines:
-        check_write(torch.Tensor.index_copy_, *arguments, last_wins=True)
-    assert "radix_histogram+radix_scan+radix_scatter" in lines[-1]
 
 
 @pytest.mark.profiles

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy
 import pytest
 import torch
-from catalogue import BLOCK_SORT, FIBER_SORT, IN_SCRATCH, QUEUED, SORTED
+from catalogue import BLOCK_SORT, FIBER_SORT, IN_SCRATCH, QUEUED, SORTED, TABLES
 from harness import DEVICE, bits, ids, profile, rand, served
 
 import restride
@@ -39,6 +39,8 @@ WAYS = {
     "fiber_sort": ("fiber_sort_scatter", FIBER_SORT | {"atomic_types": frozenset()}, elements(4, 16, 40)),
     "scanned": ("segmented_scan", SORTED, slices((16, 24), 1, 40)),
     "segments": ("segmented_reduce", SORTED, slices((12, 16), 0, 40)),
+    "table": ("table_scatter", TABLES, elements(4, 16, 40)),
+    "tables": ("merge_tables", TABLES, slices((4, 16), 0, 200)),
     "chunks": ("partial_reduce", SORTED | {"chunk_length": 8}, slices((4, 16), 0, 90)),
 }
 UPDATES = [("sum", True), ("mean", False), ("amax", True), ("amin", False)]

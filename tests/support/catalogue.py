@@ -22,7 +22,9 @@ BF16, F32, I32, U8, BOOL = torch.bfloat16, torch.float32, torch.int32, torch.uin
 NO_ATOMICS = {"atomic_types": frozenset()}
 SORTED = {**NO_ATOMICS, "max_index_scan_entries": 0, "max_pairwise_length": 0}
 TINY_CACHE = {"cache_bytes": 4096}
-TINY_RADIX = {"max_rank_sort_entries": 0, "radix": Tile(warps=1, depth=2), "max_digit_bits": 1}
+TINY_RADIX = {"max_rank_sort_entries": 0, "radix": Tile(1, 2), "counting": Tile(2, 2), "max_digit_bits": 1}
+NO_PTX = {"inline_ptx": False}
+TABLES = {"busy_programs": 1, "processors": 1, "min_table_fiber": 9, "table_depth": 2}
 SHORT_GROUPS = {**TINY_CACHE, "radix": Tile(warps=1, depth=2)}
 FIBER_SORT = {"min_block_sort_entries": 0, "block_sort": Tile(warps=2, depth=2)}
 BLOCK_SORT = {**FIBER_SORT, "block_sort_length": 32, "line_bytes": 1}
@@ -36,6 +38,7 @@ ROUTES = {
     "atomics": {**IN_SCRATCH, **QUEUED},
     "no_atomics": {**NO_ATOMICS, **FIBER_SORT},
     "sorted": {**SORTED, "chunk_length": 8},
+    "tables": TABLES,
 }
 UNORDERED = ("scatter", "index_copy", "put")
 MOVES = ("index_fill", "masked_scatter")  # of the operators that update
@@ -94,7 +97,8 @@ def columns(lines, bound, count, dtype=torch.float32, *more):
     return lambda r, i: (r(lines, bound, dtype=dtype), 1, i(bound, count), r(lines, count, dtype=dtype), *more)
 
 
-RADIX = "radix_histogram+radix_scan+radix_scatter"
+RADIX, BITONIC = "radix_count+radix_scan+radix_place", "make_keys+radix_histogram+radix_scan+radix_scatter"
+SPANS, EXACT = "table_scatter+merge_tables", "flat_move+exact_scatter+round_exact"
 ALONE = {"include_self": False}
 SEGMENTS, SCANNED, PRIVATE_BINS = (
     "make_keys+rank_sort+segment_offsets+segmented_reduce",
@@ -140,6 +144,9 @@ CATALOGUE = {
     ),
     "shared_memory_shared_index": Entry(
         "shared_memory_gather", "index_select", lambda r, i: (r(20, 512, dtype=BF16), 1, i(512, 256))
+    ),
+    "packed_lookups": Entry(
+        "packed_gather", "index_select", lambda r, i: (r(11, 131, dtype=BF16), 1, i(131, 150)), {"busy_programs": 1}
     ),
     "shared_memory_outer_axis": Entry(
         "shared_memory_gather", "gather", lambda r, i: (r(2, 40, 70), 1, i(40, 2, 90, 70))
@@ -229,6 +236,14 @@ CATALOGUE = {
         "flat_move+atomic_scatter+finalize", "scatter_reduce", elements(3, 40, 70, F32, "amax"), keyword=ALONE
     ),
     "private_bins_rows": Entry(PRIVATE_BINS, "index_add", rows(90, 300, 16), QUEUED, True),
+    "private_bins_odd_rows": Entry(PRIVATE_BINS, "index_add", rows(9, 70, 47), QUEUED, True),
+    "atomics_by_sorted_ids": Entry(
+        f"block_sort_ids+{PRIVATE_BINS}",
+        "index_add",
+        rows(70, 150, 16),
+        QUEUED | SHORT_GROUPS | {"cache_bytes": 1024},
+        True,
+    ),
     "private_bins_per_element": Entry(
         f"flat_move+{PRIVATE_BINS}+finalize", "scatter_reduce", elements(2, 70, 600, torch.float64, "amin"), QUEUED
     ),
@@ -236,6 +251,7 @@ CATALOGUE = {
         PRIVATE_BINS, "put", lambda r, i: (r(9, 20)[1:, 2:], i(144, 3, 90), r(3, 90), True), QUEUED, True
     ),
     "writes_rows": Entry("flat_move+scatter_store", "index_copy", rows(90, 70, 24, BF16)),
+    "writes_odd_rows": Entry("scatter_store", "index_copy", rows(30, 20, 301, BF16), {}, True),
     "writes_sampled": Entry("sample_hot_lines+scatter_store", "scatter", elements(2, 4, 70), QUEUED, True),
     "writes_sampled_rows": Entry("sample_hot_lines+scatter_store", "index_copy", rows(5, 70, 24), QUEUED, True),
     "atomics_blocked": Entry(
@@ -268,10 +284,41 @@ CATALOGUE = {
     "segments_dense": Entry(SEGMENTS, "index_add", rows(9, 50, 72, BF16), SORTED),
     "segments_sparse": Entry(SEGMENTS, "index_add", rows(60, 40, 47), SORTED, True),
     "segments_in_chunks": Entry(
-        f"make_keys+{RADIX}+segment_offsets+partial_reduce+segmented_reduce",
+        f"{RADIX}+segment_offsets+partial_reduce+segmented_reduce",
         "index_add",
         rows(3, 200, 256),
         {**SORTED, **TINY_RADIX, "chunk_length": 8},
+    ),
+    "segments_without_ptx": Entry(
+        f"{BITONIC}+segment_offsets+segmented_reduce", "index_add", rows(4, 60, 8), SORTED | TINY_RADIX | NO_PTX
+    ),
+    "segments_of_long_digits": Entry(
+        f"{RADIX}+segment_offsets+flat_move+segmented_reduce",
+        "scatter_add",
+        elements(3, 150, 50),
+        SORTED | TINY_RADIX | {"max_digit_bits": 9},
+    ),
+    "table_of_copies": Entry(SPANS, "index_add", lambda r, i: (r(5), 0, i(5, 300), r(300)), TABLES, True),
+    "table_in_phases": Entry("table_scatter", "scatter_reduce", elements(3, 20, 70, BF16, "amin"), TABLES),
+    "table_merging_lanes": Entry(
+        "table_scatter", "scatter_reduce", elements(2, 100, 90, torch.float64, "mean"), TABLES, True, ALONE
+    ),
+    "table_of_rows": Entry(SPANS, "index_reduce", rows(6, 70, 72, BF16, "mean"), TABLES),
+    "table_of_narrow_rows": Entry(SPANS, "index_reduce", rows(4, 300, 3, F32, "prod"), TABLES, keyword=ALONE),
+    "table_per_element": Entry(
+        "table_scatter", "scatter_add", lambda r, i: (r(9, 40), 0, i(9, 30, 40), r(30, 40)), TABLES
+    ),
+    "table_written": Entry("table_scatter", "scatter", elements(3, 90, 50, BF16), TABLES),
+    "table_last_write": Entry("table_scatter", "scatter", elements(3, 40, 70), TABLES, True, deterministic=True),
+    "exact": Entry(
+        EXACT, "index_put", lambda r, i: (r(9, 2, dtype=BF16), [i(9, 90)], r(90, 2, dtype=BF16), True), IN_SCRATCH
+    ),
+    "exact_private_bins": Entry(
+        "flat_move+sample_hot_lines+exact_scatter+merge_private_bins+round_exact",
+        "index_put",
+        lambda r, i: (r(20), [i(20, 100)], r(100), True),
+        IN_SCRATCH | QUEUED,
+        True,
     ),
     "segments_transposed": Entry(
         "make_keys+rank_sort+segment_offsets+partial_reduce+segmented_reduce",
@@ -279,7 +326,7 @@ CATALOGUE = {
         lambda r, i: (r(5, 40), 0, i(5, 70), r(40, 70).T),
         {**SORTED, **TINY_CACHE, "chunk_length": 8},
     ),
-    "segments_per_element": Entry(SEGMENTS, "scatter_add", lambda r, i: (r(5, 30), 1, i(30, 5, 20), r(5, 20)), SORTED),
+    "segments_per_element": Entry(SEGMENTS, "scatter_add", elements(5, 20, 30), SORTED),
     "segments_product": Entry(SEGMENTS, "index_reduce", rows(20, 50, 24, F32, "prod"), SORTED, keyword=ALONE),
     "segments_last_write": Entry(SEGMENTS, "index_copy", rows(20, 50, 24), SORTED, deterministic=True),
     "segments_two_indices": Entry(
@@ -310,7 +357,7 @@ CATALOGUE = {
     "block_sort_of_one_fiber": Entry(
         "block_sort_scatter", "index_add", lambda r, i: (r(40), 0, i(40, 150), r(150)), BLOCK_SORT, True
     ),
-    "segments_by_column": Entry(SEGMENTS, "index_add", columns(6, 100, 50), SORTED),
+    "segments_by_column": Entry(SEGMENTS, "index_add", columns(6, 50, 50), SORTED),
     "segments_by_column_in_chunks": Entry(
         "make_keys+rank_sort+segment_offsets+partial_reduce+segmented_reduce",
         "index_add",
@@ -356,7 +403,7 @@ KEPT, SHORT_CHUNKS = "make_keys+rank_sort+segment_offsets+segmented_reduce", {"c
 FUSED = {
     "fused_rows": Entry(f"{KEPT}+permute_ids+edge_dot", "gather_reduce", edges(9, 40, 7, (256,), 0)),
     "fused_blocked": Entry(
-        f"make_keys+{RADIX}+segment_offsets+permute_ids+flat_move+partial_reduce+segmented_reduce+edge_dot",
+        f"{RADIX}+segment_offsets+permute_ids+flat_move+partial_reduce+segmented_reduce+edge_dot",
         "gather_reduce",
         edges(20, 81, 3, (104,), 0, F32, "mean"),
         TINY_CACHE | TINY_RADIX | SHORT_CHUNKS,
@@ -371,6 +418,7 @@ FUSED = {
         SHORT_CHUNKS,
     ),
     "fused_odd": Entry(f"{KEPT}+permute_ids+edge_dot", "gather_reduce", edges(9, 40, 12, (3, 5), 0, torch.float16)),
+    "fused_padded": Entry(f"{KEPT}+flat_move+permute_ids+edge_dot", "gather_reduce", edges(6, 40, 5, (11,), 0)),
     "fused_numbers": Entry(f"{KEPT}+permute_ids+edge_map", "gather_reduce", edges(9, 40, 12, (), 0)),
     "fused_segments": Entry(f"{KEPT}+edge_map+edge_dot", "gather_reduce", edges(None, 20, 6, (320,), 0, BF16)),
     "fused_unweighted": Entry(f"{KEPT}+edge_map", "gather_reduce", edges(None, 20, 6, (47,), None, F32, "amax")),

@@ -16,6 +16,7 @@ VECTORISED = ["flat_vectors", "flat_gather_vectors", "rows", "blocked", "broadca
 VECTORISED += ["transposing_concat", "shared_memory_shared_index", "segments_dense", "segments_in_chunks"]
 VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padded_vectors", "packed_rows"]
 VECTORISED += ["unpacked_rows", "writes_rows", "fused_rows", "flat_concat_vectors"]
+WITH_PTX = {"radix_count", "radix_place", "table_scatter", "merge_tables", "packed_gather"}
 WITH_TABLES = {"batched_concat", "interleaved_concat", "strided_concat"}  # which find their divisors on the device
 CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
 OLD_TRITON = ROOT / ".venv/triton-3.0/bin/python"
@@ -77,7 +78,7 @@ def test_every_schedule_compiles_with_broadcast_operands(compiled):
 )
 def test_every_schedule_compiles_for(profile, target, compiled):
     entries, built, _ = compiled(profile, target, "--quick", "--whole", "long_fibers", "wide_transpose")
-    assert built == SCHEDULES
+    assert built == (SCHEDULES if profile == "nvidia" else SCHEDULES - WITH_PTX)
     assert_checks_only_what_it_must(entries, "__assertfail|s_trap")
     assert max(entry["shared_bytes"] for entry in entries.values()) <= 64 << 10
 

@@ -13,8 +13,8 @@ def meta(*shape, dtype=F32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def last(function, *arguments):
-    return steps_of(function, arguments, shipped("nvidia"))[-1]
+def last(function, *arguments, **limits):
+    return steps_of(function, arguments, shipped("nvidia").updated(**limits))[-1]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_a_gather_is_sorted_only_where_that_saves_much(rows, width, count, sorts
     [(800, 399, F32, False), (800, 400, F32, True), (800, 399, BF16, True), (2000, 900, F32, True)],
 )
 def test_under_half_of_a_short_axis_is_not_staged(bound, count, dtype, staged):
-    launch = last(torch.index_select, meta(5000, bound, dtype=dtype), 1, meta(count, dtype=I64))
+    launch = last(torch.index_select, meta(5000, bound, dtype=dtype), 1, meta(count, dtype=I64), inline_ptx=False)
     assert launch.name == ("shared_memory_gather" if staged else "flat_move")
 
 
@@ -57,7 +57,47 @@ def test_under_half_of_a_short_axis_is_not_staged(bound, count, dtype, staged):
 )
 def test_a_fiber_is_sorted_only_where_that_pays(function, dtype, bound, length, schedule):
     base, index, source = (meta(10**5, n, dtype=kind) for n, kind in [(bound, dtype), (length, I64), (length, dtype)])
-    assert last(function, base, 1, index, source).name == schedule
+    assert last(function, base, 1, index, source, inline_ptx=False).name == schedule
+
+
+@pytest.mark.parametrize(
+    ("bins", "count", "width", "repeats", "schedule"),
+    [
+        (64, 10**7, 1, False, "merge_tables"),
+        (64, 10**5, 1, False, "merge_private_bins"),  # too few programs
+        (64, 10**5, 1, True, "merge_tables"),  # but enough beside a sort
+        (8192, 10**8, 1, False, "merge_tables"),
+        (8193, 10**8, 1, False, "block_sort_scatter"),
+        (8193, 10**8, 1, True, "round_exact"),
+        (10**6, 10**6, 1, True, "segmented_reduce"),  # too many cells
+        (10**5, 10**7, 2, True, "round_exact"),
+        (10**5, 10**7, 3, True, "segmented_reduce"),
+        (128, 10**6, 256, False, "merge_tables"),
+        (129, 10**6, 256, False, "segmented_reduce"),
+        (200, 10**7, 16, False, "merge_private_bins"),
+        (200, 10**7, 16, True, "merge_tables"),
+    ],
+)
+def test_few_bins_take_tables_and_many_an_exact_sum(bins, count, width, repeats, schedule):
+    arguments = meta(bins, width), 0, meta(count, dtype=I64), meta(count, width)
+    assert steps_of(torch.index_add, arguments, shipped("nvidia"), repeats)[-1].name == schedule
+
+
+@pytest.mark.parametrize(("bins", "width", "sorts"), [(10**7, 16, True), (10**6, 16, False), (10**7, 8, False)])
+def test_atomics_take_sorted_ids_only_far_past_the_cache(bins, width, sorts):
+    arguments = meta(bins, width), 0, meta(4 * bins, dtype=I64), meta(4 * bins, width)
+    assert ("block_sort_ids" in [one.name for one in steps_of(torch.index_add, arguments, shipped("nvidia"))]) == sorts
+
+
+@pytest.mark.parametrize(("width", "schedule"), [(3001, "packed_gather"), (3008, "shared_memory_gather")])
+def test_only_rows_that_fit_no_vectors_are_packed(width, schedule):
+    assert last(torch.index_select, meta(9999, width, dtype=BF16), 1, meta(width, dtype=I64)).name == schedule
+
+
+@pytest.mark.parametrize(("shared", "schedule"), [(True, "tiled_transpose"), (False, "flat_move")])
+def test_a_transposed_table_is_read_in_squares_only_by_ids_that_rows_share(shared, schedule):
+    index = meta(1 if shared else 9999, 200, dtype=I64).expand(9999, 200)
+    assert last(torch.gather, meta(400, 9999).T, 1, index).name == schedule
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from restride.backends import generic, registry, tuning
+from restride.backends import generic, nvidia, registry, tuning
 from restride.backends.profile import Backend, device_name
 from restride.errors import BadSetting
 
@@ -119,6 +119,9 @@ def is_capturing(device: torch.device) -> bool:
 @cache
 def _tuned(choice: Choice, device: torch.device) -> Backend | None:
     backend = untuned(choice, device)
+    # A profile that is forced on another vendor's chip, or that was made from `nvidia` for one.
+    if backend and backend.toolchain.inline_ptx and not (backend.is_interpreted or nvidia.is_genuine(device)):
+        backend = backend.updated(inline_ptx=False)
     return backend if backend is None or isinstance(choice, Backend) else tuning.applied(backend, device_name(device))
 
 

@@ -54,6 +54,7 @@ def on_card(backend: Backend, card: Any) -> Backend:
     return backend.with_processors(card.multi_processor_count).updated(
         cache_bytes=card.L2_cache_size // partitions,
         cache_partitions=partitions,
+        shared_bytes=shared_bytes,
         vector_atomic_types=backend.hardware.vector_atomic_types if card.major >= 9 else frozenset(),
         gather_bytes=min(backend.gather_bytes, power_below(shared_bytes // 2)),  # changes of layout need room too
         gathers=backend.gathers._replace(warps=backend.gathers.warps // 2) if halves else backend.gathers,
@@ -77,8 +78,8 @@ PROFILE = Backend(
     gathers=Tile(warps=32, depth=4),  # a large tile finds more of a long axis in its own L1
     min_bytes=MIB,
     min_bytes_per_input=0,
-    hardware=Hardware(cache_partitions=2, vector_atomic_types=frozenset({"float32"})),
-    toolchain=Toolchain(CudaDriver(), chained_loops=True),
+    hardware=Hardware(cache_partitions=2, vector_atomic_types=frozenset({"float32"}), shared_bytes=227 * KIB),
+    toolchain=Toolchain(CudaDriver(), chained_loops=True, inline_ptx=True),
     tiles=Tiles(radix=Tile(warps=4, depth=32)),
     thresholds=Thresholds(min_python_bytes=32 * MIB, min_python_bytes_per_input=8 * MIB),
 )

@@ -57,6 +57,7 @@ class Hardware(NamedTuple):
     line_bytes: int = 128
     sector_bytes: int = 32  # the least that moves to or from memory
     vector_atomic_types: frozenset[str] = frozenset()
+    shared_bytes: int = 64 * KIB  # of each processor
 
 
 class Toolchain(NamedTuple):
@@ -65,6 +66,7 @@ class Toolchain(NamedTuple):
     driver: Driver | None = None
     compile_environment: Mapping[str, str] = {}  # variables that its Triton must see
     chained_loops: bool = False  # a tile may go straight from one `while` into the next, on which Triton 3.0 aborts
+    inline_ptx: bool = False  # see Note [Inline PTX]
 
 
 class Tiles(NamedTuple):
@@ -81,12 +83,14 @@ class Tiles(NamedTuple):
     segmented_scan: Tile = Tile(warps=4, depth=16)  # `warps` is the least; a long fiber takes more
     block_sort: Tile = Tile(warps=2, depth=8)  # the same
     radix: Tile = Tile(warps=4, depth=8)  # Triton 3.0 takes minutes to compile a sort that is four times as deep
+    counting: Tile = Tile(warps=8, depth=16)  # a radix sort with counters in shared memory
     gathered: Tile = Tile(warps=2, depth=4)  # a segmented reduce whose entries look their rows up
     index_scan: Tile = Tile(warps=4, depth=4)  # `depth` is the duplicates that a lane loads at once
     chunk_length: int = 32  # entries of one segment that a program combines before others must help; at least so many
     chunk_depth: int = 8  # a chunk is never ragged, so its loop can run deeper than a segment's
     max_digit_bits: int = 11  # per pass of the radix sort
     samples: int = 1024  # entries that are drawn to find the target's hot lines
+    table_depth: int = 8  # entries that a lane loads before it adds them to a table
     max_streams: int = 256  # stretches of a scatter that are worked on at once
 
 
@@ -107,6 +111,9 @@ class Thresholds(NamedTuple):
     block_sort_length: int = 512  # of a longer fiber; more would take longer to sort than they save
     min_block_sort_entries: int = 2**19  # a smaller call does not repay the seconds that such a kernel takes to compile
     min_merged_fiber: int = 8192  # but a sum along so long a fiber does, since its ids may all be one
+    max_table_bytes: int = 32 * KIB  # of a warp's own bins, in shared memory
+    min_table_fiber: int = 128  # entries that repay a program of their own
+    min_padded_reuse: int = 6  # times that a row of odd width is gathered, from which an aligned copy pays
     min_queue_length: int = 4096  # fewer accesses to one cache line are over before they could be spread
     max_queued_lines: int = 512  # more lines keep every slice of the cache busy, whatever the ids are
     min_sorted_row_bytes: int = 256  # narrower rows cost less to add atomically than to sort

@@ -58,9 +58,12 @@ class Coordinates:
         rows = f"{self._first('row', row_tile or self.row_tile(), self.height)} + tl.arange(0, {self.height})[:, None]"
         return f"tl.max_contiguous({rows}, [1, 1])" if scattered else rows
 
-    def columns(self) -> Value:
-        """A row of column numbers, or None if there are no columns."""
-        return self.from_first_column(f"tl.arange(0, {self.width})[None, :]") if self._tiling.columns else None
+    def columns(self, singly: bool = False) -> Value:
+        """A row of column numbers, or None if there are no columns. `singly` gives no thread a vector of them."""
+        if not self._tiling.columns:
+            return None
+        columns = self.from_first_column(f"tl.arange(0, {self.width})[None, :]")
+        return f"tl.multiple_of({columns}, [1, 1])" if singly else columns
 
     def from_first_column(self, distance: Value) -> Value:
         if self.structure.one_column_tile:
@@ -213,6 +216,9 @@ class Ids:
 
     def at(self, position: Value) -> "Ids":
         return Ids([array.at(position) for array in self._arrays], self._tile)
+
+    def spans_columns(self) -> bool:
+        return any(array.spans_columns() for array in self._arrays)
 
     def load(
         self,

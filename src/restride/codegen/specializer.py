@@ -140,7 +140,10 @@ class Specializer:
         body.forget(statements)
         body.add(header)
         outside, body.indent = dict(body.derived), f"{indent}    "
+        lines = len(body.lines)
         self.block(statements)
+        if len(body.lines) == lines:  # all of it was folded away
+            body.add("pass")
         body.derived, body.indent = outside, indent
 
     def _assign(self, target: ast.expr, value: Any) -> None:
@@ -154,7 +157,8 @@ class Specializer:
         elif isinstance(value, tuple):  # of tiles, which become a variable each
             name = ast.unparse(target)
             self._known[name] = names = tuple(Code(f"{name}_of{number}") for number in range(len(value)))
-            self._body.add(f"{names} = {value}")
+            if changed := [pair for pair in zip(names, value, strict=True) if pair[0] != pair[1]]:
+                self._body.add("{} = {}".format(*zip(*changed, strict=True)))
         else:
             self._known[ast.unparse(target)] = value
 

@@ -12,6 +12,7 @@ from restride.schedules.copy.transpose import transposing_tiling
 from restride.schedules.copy.unaligned import unaligned_tiling
 from restride.schedules.gather.blocked import blocked_gather
 from restride.schedules.gather.elements import element_gather
+from restride.schedules.gather.packed import plan_packed_gather
 from restride.schedules.gather.row_loop import plan_row_loop_gather
 from restride.schedules.gather.rows import row_gather, tiled_gather
 from restride.schedules.gather.shared_memory import plan_shared_memory_gather
@@ -31,7 +32,7 @@ def plan_move(plan: Plan, node: Move) -> None:
         step = (
             plan_row_loop_gather(node, backend)
             or tiled_gather(node, backend)
-            or plan_shared_memory_gather(node, backend)
+            or _staged(plan, node)
             or plan_sorted_gather(plan, node)
             or blocked_gather(node, backend)
             or row_gather(node, backend)
@@ -46,6 +47,11 @@ def plan_move(plan: Plan, node: Move) -> None:
             or flat_move(node, backend)
         )
     plan.steps.append(step)
+
+
+def _staged(plan: Plan, node: Gather) -> Step | None:
+    step = plan_shared_memory_gather(node, plan.backend)
+    return step and (plan_packed_gather(plan, node) or step)
 
 
 def _in_square_tiles(node: Move, backend: Backend) -> Step | None:

@@ -1,10 +1,11 @@
 """What schedules fill in: a list of steps, and the scratch memory between them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from restride.backends.profile import Backend
 from restride.codegen import Step
-from restride.ir.dtypes import INT64
+from restride.ir.dtypes import INT64, word
 from restride.ir.views import Scratch, View
 from restride.symbolic.tracer import largest
 
@@ -29,6 +30,10 @@ class Plan(Scratch):
         """Reserve a concat's table, which the host fills. See `ops.pieces.table`."""
         self.table_columns = 3 + strides
         return self.scratch(INT64, (inputs + 1) * self.table_columns)
+
+    def shared_memory(self, size: int) -> dict[str, Any]:
+        """The arguments with which a kernel reserves so many bytes; see Note [Inline PTX]."""
+        return {"BYTES": size, **({"stand_in": self.scratch(word(1), size)} if self.backend.is_interpreted else {})}
 
     def follow_with(self, other: "Plan") -> None:
         """Its steps come next, and use the same scratch."""

@@ -64,8 +64,8 @@ TILES: dict[str, Callable[[int], list[Case]]] = {
         _direct("gather", rand(n * 16, 128, 192, dtype=F16), 1, ids(128, n * 16, 128, 192)),
     ],
     "segments": lambda n: [
-        _added(n * 500, 192, ids(n * 500, n * 5000)),
-        _added(n * 200, 1024, zipf(n * 200, n * 1000), BF16),
+        _added(n * 3000, 96, ids(n * 3000, n * 9000)),
+        _added(n * 50, 4096, zipf(n * 50, n * 250), BF16),
     ],
 }
 

@@ -10,7 +10,15 @@ from dataclasses import replace
 from restride.backends.profile import Backend
 from restride.ir.nodes import Concat, Stack
 from restride.schedules.concat.batched import batched_step, strided_step
-from restride.schedules.concat.flat import SHORT_WORD, flat_steps, in_words, is_large_stack, most_arguments, unit_of
+from restride.schedules.concat.flat import (
+    SHORT_WORD,
+    flat_steps,
+    in_words,
+    is_large_stack,
+    most_arguments,
+    unit_of,
+    wants_table,
+)
 from restride.schedules.concat.interleaved import interleaved_step
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
@@ -20,10 +28,8 @@ def plan_concat(plan: Plan, node: Concat) -> None:
     backend = plan.backend
     if not node.are_matrices:
         plan.steps.append(strided_step(plan, node))
-    elif backend.pointer_tables and (step := interleaved_step(plan, node)):
-        plan.steps.append(step)
-    elif backend.pointer_tables and node.inputs > most_arguments(backend):
-        plan.steps.append(batched_step(plan, node))
+    elif wants_table(node, backend):
+        plan.steps.append(interleaved_step(plan, node) or batched_step(plan, node))
     elif stack := _as_stack(node, backend):
         plan_stack(plan, stack)
     else:

@@ -28,6 +28,13 @@ def most_arguments(backend: Backend) -> int:
     return min(backend.max_pointer_inputs, LISTED_PIECES)
 
 
+def wants_table(node: Concat, backend: Backend) -> bool:
+    """Choosing among arguments costs the same for any unit, so a large call of small ones affords half as many."""
+    is_large = node.rows * node.width >= backend.thresholds.min_stack_bytes
+    is_dear = is_large and unit_of(node, SHORT_WORD) < SHORT_WORD
+    return backend.pointer_tables and node.inputs > most_arguments(backend) // (2 if is_dear else 1)
+
+
 def unit_of(node: Concat, *wider: int) -> int:
     """The bytes that move together: the first of these that all pieces are multiples of, or else an element."""
     least = min(node.shape[-1] * node.target.dtype.size, WIDEST_WORD)

@@ -11,7 +11,7 @@ from restride.codegen.helpers import count_below, load_scattered, multiple_of
 from restride.ir.arithmetic import ceil_div
 from restride.ir.nodes import Concat, Node
 from restride.ir.views import VECTOR_BYTES
-from restride.schedules.concat.flat import SHORT_WORD, in_words, is_large_stack, most_arguments, unit_of, with_table
+from restride.schedules.concat.flat import SHORT_WORD, in_words, is_large_stack, unit_of, with_table
 from restride.schedules.plan import Plan
 from restride.schedules.tiles import covering_width, threads
 from restride.symbolic.tracer import largest
@@ -23,9 +23,6 @@ def interleaved_step(plan: Plan, node: Concat) -> Step | None:
     backend, rule, unit = plan.backend, plan.backend.tiles.interleaved_concat, unit_of(node, SHORT_WORD)
     width, elements = node.width // unit, threads(backend, rule) * rule.depth
     is_stack = is_large_stack(node, unit, backend)
-    # Choosing among arguments costs the same for any element, so a stack of small ones affords half as many.
-    if node.inputs <= most_arguments(backend) // (2 if is_stack and unit < SHORT_WORD else 1):
-        return None
     if node.rows < MIN_ROWS or node.width >= node.inputs * backend.hardware.line_bytes:
         return None
     # Pieces of one column are read down the rows, a line at a time. Wider ones are read as they are written.

@@ -89,7 +89,12 @@ def _source_order(node: Node, backend: Backend) -> list[int]:
     # A last axis that both share is as good as one element if it fills no sector, as with a pixel's colours.
     if order[0] == last and shape[last] * source.dtype.size < backend.hardware.sector_bytes and node.axis is None:
         order, last = order[1:], max(order[1:], default=last)
-    return [] if not order or order[0] == last or (isinstance(node, Gather) and order[0] == node.axis) else order
+    if not order or order[0] == last:
+        return []
+    if not isinstance(node, Gather):
+        return order
+    # Neighbours in the source that have ids of their own are not read together.
+    return [] if order[0] == node.axis or (node.index_varies(order[0]) and node.index_varies(last)) else order
 
 
 def _enough(node: Node, fastest_first: Iterable[int], count: int) -> tuple[int, ...]:

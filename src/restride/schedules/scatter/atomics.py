@@ -9,22 +9,36 @@ from math import prod
 
 import triton.language as tl
 
+from restride.backends.profile import Backend
 from restride.codegen import Array, Coordinates, Ids, Reducer, Step, Terms, kernel
-from restride.codegen.helpers import as_bits, find, from_ordered
+from restride.codegen.helpers import as_bits, from_ordered, load_per_row
 from restride.ir.arithmetic import INT32_LIMIT, power_dividing
 from restride.ir.dtypes import INT32, INT64, DType, accumulator, word
 from restride.ir.nodes import Computed, Fill, Output, ScatterReduce
 from restride.ir.reduction import EXTREMES, SUM, Update, identity_bits
-from restride.ir.simplify import simplify
+from restride.ir.simplify import lanes, simplify
 from restride.ir.terms import Read, Scalar
 from restride.ir.views import VECTOR_BYTES, View
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.block_sort import block_sort_step
-from restride.schedules.scatter.entries import entry_axes, in_place, max_collisions, numbering, streams_source
-from restride.schedules.scatter.hot_lines import in_column_blocks, in_streams, with_private_bins
+from restride.schedules.scatter.entries import (
+    entry_axes,
+    in_place,
+    max_collisions,
+    numbering,
+    streams_source,
+)
+from restride.schedules.scatter.hot_lines import private_place, with_private_bins
 from restride.schedules.scatter.tiled_atomics import tiled_atomics_step
-from restride.schedules.tiles import flat
+from restride.schedules.scatter.unordered import in_streams, unordered_tiling
+from restride.schedules.sort.bitonic import MAX_ENTRIES
+from restride.schedules.sort.blocks import plan_block_sort
+from restride.schedules.tiles import MIN_REUSE, flat
+
+MIN_DEALT_TARGET = 4  # caches; more of a smaller one is found there than sorting would cost
+MIN_DEALT_SECTORS = 2  # that memory gives at a time
+DEALT = 16  # ids of each group in turn
 
 
 def cell_type(node: ScatterReduce) -> DType:
@@ -73,10 +87,26 @@ def _atomics(plan: Plan, node: ScatterReduce) -> None:
     if step := tiled_atomics_step(node, backend) or block_sort_step(node, backend):
         plan.steps.append(step)
         return
-    max_lanes = VECTOR_BYTES if node.target.dtype.name in backend.hardware.vector_atomic_types else 1
-    node, tiling = flat(in_column_blocks(node, backend), backend, backend.tiles.scatters, max_lanes)
-    step = Step(atomic_scatter, node, tiling).given(STREAMING=streams_source(node, backend))
+    size, has_vectors = node.target.dtype.size, node.target.dtype.name in backend.hardware.vector_atomic_types
+    vector = min(lanes(node) * size, VECTOR_BYTES) if has_vectors else size  # bytes of one atomic
+    outgrows = _outgrows_cache(node, backend)
+    node, tiling = unordered_tiling(node, backend, vector // size)
+    step = Step(atomic_scatter, node, tiling).given(STREAMING=streams_source(node, backend), VECTOR=vector)
+    if outgrows:
+        arrays, padded = plan_block_sort(plan, node, DEALT)
+        step = replace(step, rows=padded * node.count(tiling.rows[1:])).given(**arrays)
     plan.steps += with_private_bins(plan, node, in_streams(node, step, backend))
+
+
+def _outgrows_cache(node: ScatterReduce, backend: Backend) -> bool:
+    """Whether rows would each go to memory and back, and are long enough to be read in any order."""
+    if node.rank != 2 or entry_axes(node) != (0,) or node.leaves_entries_out or not node.sources:
+        return False
+    (source,), (count, width) = node.sources, node.shape
+    if source.strides[1] != 1 or width * source.dtype.size < MIN_DEALT_SECTORS * backend.hardware.sector_bytes:
+        return False
+    is_large = node.bound * width * node.target.dtype.size >= MIN_DEALT_TARGET * backend.cache_bytes
+    return is_large and MIN_REUSE * node.bound <= count < MAX_ENTRIES
 
 
 @kernel
@@ -86,39 +116,43 @@ def atomic_scatter(
     index: Ids,
     terms: Terms,
     reducer: Reducer,
+    keys: tl.tensor,
+    order: tl.tensor | None,
     STREAMING: tl.constexpr,
+    VECTOR: tl.constexpr,
     flags: tl.tensor | None,
     drawn: tl.tensor,
     copies: tl.tensor,
     private: tl.tensor,
     SAMPLES: tl.constexpr,
     LINE: tl.constexpr,
+    COPY: tl.constexpr,
     FLAG_WORDS: tl.constexpr,
 ) -> None:
-    """The arguments from `flags` on come with samples; see Note [Hot lines]."""
-    row, column = tile.rows(scattered=True), tile.columns()
+    """An `order` is that of `block_sort_ids`. The arguments from `flags` on come with samples; see Note [Hot lines]."""
+    row, column = tile.rows(scattered=True), tile.columns(singly=target.dtype.size == VECTOR)
     inside = tile.has_row(row)
     if flags is not None:
         alarms = tl.load(flags + tl.arange(0, FLAG_WORDS))
-    ids, valid = index.load(row, column)
+    if order is None:
+        entry = None
+        ids, valid = index.load(row, column)
+    else:
+        entry = load_per_row(order + tile.coordinate(0, row), inside).to(tile.offset_type)
+        ids, valid = load_per_row(keys + tile.coordinate(0, row), inside).to(tile.offset_type), entry < tile.length(0)
     live = inside & valid
-    values = terms.load(row, column, live if index.has_part else inside, streaming=STREAMING)
+    wanted = tile.within(live if index.has_part or order is not None else inside, column)
+    values = terms.load(row, column, wanted, at=entry, streaming=STREAMING)
     place = target.at(ids).offset(row)
+    pointers = target + place
     if flags is not None:  # noqa: SIM102, since only the outer test is a constant
         if tl.max(alarms) > 0:
-            line = place // LINE
-            first = find(drawn, line, SAMPLES)
-            choices = tl.load(copies + first)
-            diverted = live & (tl.load(drawn + first) == line) & (choices > 0)
-            # Warps take turns, and so do the rows within one, which would otherwise be replayed lane by lane.
-            choice = row // 32 * 633
-            if tile.axis != tile.rank - 1:
-                choice += tile.coordinate(tile.axis, row) * 151
-            own = first + (choice & (SAMPLES - 1)).to(tl.int32) * choices // SAMPLES
-            moved = (own - line) * LINE + place
-            reducer.atomic(private + (moved if column is None else moved + column), values, diverted)
-            live &= ~diverted
-    reducer.atomic(target + (place if column is None else place + column), values, live)
+            entry_number = None if tile.axis == tile.rank - 1 else tile.coordinate(tile.axis, row)
+            moved, diverted = private_place(place, live, row, entry_number, drawn, copies, SAMPLES, LINE, COPY)
+            pointers = tl.where(diverted, private + moved, pointers)
+    if column is not None:
+        pointers = tl.multiple_of(pointers + column, [VECTOR, VECTOR])
+    reducer.atomic(pointers, values, tile.within(live, column))
 
 
 @kernel

@@ -10,15 +10,24 @@ from restride.schedules.own import own_kernel
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.atomics import cell_type, needs_scratch, plan_atomics
 from restride.schedules.scatter.block_sort import fiber_tiling, plan_fiber_sort
-from restride.schedules.scatter.entries import bin_count, colliding_axes, entry_axes, in_place, max_collisions
+from restride.schedules.scatter.entries import (
+    bin_count,
+    colliding_axes,
+    entry_axes,
+    feature_axes,
+    in_place,
+    max_collisions,
+)
+from restride.schedules.scatter.exact import plan_exact_sums, takes_exact_sums
 from restride.schedules.scatter.index_scan import index_scan_tiling, plan_index_scan
 from restride.schedules.scatter.pairwise import plan_pairwise
 from restride.schedules.scatter.store import plan_stores
+from restride.schedules.scatter.tables import plan_tables, tables_for
 from restride.schedules.scatter.tiled_atomics import wants_atomic_tiles
 from restride.schedules.segment.reduce import plan_sorted_scatter
 from restride.schedules.segment.scan import plan_segmented_scan, scan_tiling
 
-# Visiting every bin saves a copy of the base, but past this many bins per entry most have nothing to do.
+# Visiting every bin saves a copy of a wide base, but past this many bins per entry most have nothing to do.
 MAX_BINS_PER_ENTRY = 4
 SCRATCH_PER_ENTRY = 32  # bytes; about what a sort takes
 SMALL_CALL_LENIENCE = 4  # past this, one thread's pass along the fiber takes longer than further launches
@@ -33,7 +42,8 @@ def plan_scatter(plan: Plan, node: ScatterReduce, deterministic: bool) -> None:
         return
     entries, bins = node.count(entry_axes(node)), bin_count(node)
     crowded = bins <= MAX_BINS_PER_ENTRY * entries and not node.has_gaps
-    dense = crowded and (node.base is not None or bins <= entries)
+    row_bytes = node.count(feature_axes(node)) * node.target.dtype.size
+    dense = crowded and ((node.base is not None and row_bytes >= backend.hardware.line_bytes) or bins <= entries)
     if len(node.outputs) > 1 or len(node.sources) > 1:  # which share one sort, and one pass over the entries
         plan_sorted_scatter(plan, node, dense)
         return
@@ -44,7 +54,9 @@ def plan_scatter(plan: Plan, node: ScatterReduce, deterministic: bool) -> None:
     unordered = may_be_unordered(node, backend, deterministic) and (small or short_writes or not scan)
     atomics_win = unordered and (small or wants_atomic_tiles(node, backend) or _is_narrow(node, backend))
 
-    if not scan and (tiling := fiber_tiling(node, backend, unordered, in_scratch)):
+    if crowded and not scan and (tables := tables_for(node, backend, unordered)):
+        plan_tables(plan, node, tables)
+    elif not scan and (tiling := fiber_tiling(node, backend, unordered, in_scratch)):
         plan_fiber_sort(plan, node, tiling, crowded)
     elif unordered and not node.is_arithmetic:
         plan_stores(plan, node)
@@ -58,6 +70,8 @@ def plan_scatter(plan: Plan, node: ScatterReduce, deterministic: bool) -> None:
         plan_atomics(plan, node)
     elif scan:
         plan_segmented_scan(plan, node, scan)
+    elif takes_exact_sums(node, backend):
+        plan_exact_sums(plan, node)
     else:
         plan_sorted_scatter(plan, node, dense)
 

@@ -21,6 +21,7 @@ from restride.ir.views import VECTOR_BYTES, Segments
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
 from restride.schedules.sort import plan_sort
+from restride.schedules.sort.keys import keys_of
 from restride.schedules.tiles import is_streaming
 
 MIN_OWN_COLUMNS = 16  # a shorter last axis is flattened with the other features, or most lanes would idle
@@ -71,7 +72,8 @@ def numbering(node: ScatterReduce, axes: Iterable[int]) -> tuple[int, ...]:
 def sorted_entries(plan: Plan, node: ScatterReduce, dense: bool) -> Segments:
     axes = entry_axes(node)
     entries, strides = Indexed(node.shape, node.axis, node.indices, part=node.part), numbering(node, axes)
-    return plan_sort(plan, entries.along(axes), tuple(strides[axis] for axis in axes), bin_count(node), dense)
+    keys = keys_of(plan, entries.along(axes), tuple(strides[axis] for axis in axes), bin_count(node))
+    return plan_sort(plan, keys, dense)
 
 
 def in_place(plan: Plan, node: ScatterReduce) -> ScatterReduce:

@@ -15,52 +15,27 @@ All of this happens on the device, and afresh in each call.
 from dataclasses import replace
 from itertools import count, takewhile
 from math import ceil, factorial, prod
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from restride.backends.profile import Backend
 from restride.codegen import Array, Coordinates, Ids, Reducer, Step, Tiling, kernel
-from restride.codegen.helpers import as_bits
-from restride.ir.arithmetic import ceil_div, dense_strides, power_below, power_dividing
+from restride.codegen.helpers import as_bits, find
+from restride.ir.arithmetic import ceil_div, dense_strides, power_above, power_dividing
 from restride.ir.dtypes import INT32, INT64, word
 from restride.ir.nodes import Computed, Output, ScatterReduce
-from restride.ir.simplify import split_lanes
 from restride.ir.terms import Read
 from restride.ir.views import View
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.entries import colliding_axes, entry_axes, max_collisions
-from restride.schedules.tiles import MAX_BLOCK_LINES
 from restride.symbolic.tracer import smallest
 
 SAMPLES_PER_PROGRAM = 8  # each is compared with all the others, so a few are work enough
 CROWDED_HITS = 4  # per place: on so small a target, even uniform ids queue up
 RISKED_QUEUES = 16  # times `min_queue_length`: a queue that only skew can make is risked up to here, to save launches
 FALSE_ALARMS = 0.05  # the share of calls with uniform ids that may search the samples for nothing
-MIN_BLOCK_SECTORS = 2  # a narrower block takes twice as long as none, where a row's ids happen to be equal
-
-
-def in_column_blocks(node: ScatterReduce, backend: Backend) -> ScatterReduce:
-    """An id per element, on an outer axis of a target that outgrows the cache: take a block of columns at a time."""
-    last, size = node.rank - 1, node.target.dtype.size
-    if last == node.axis or not node.index_varies(last) or node.target.strides[last] != 1:
-        return node
-    fitting = min(backend.cache_bytes // node.bound, MAX_BLOCK_LINES * backend.hardware.line_bytes)
-    width = power_dividing(power_below(fitting // size), node.shape[last])
-    cached = prod(node.target_shape[node.axis :]) * size <= backend.cache_bytes
-    if cached or width * size < MIN_BLOCK_SECTORS * backend.hardware.sector_bytes:
-        return node
-    first = min(colliding_axes(node))
-    return split_lanes(node, width).along((*range(first), last, *range(first, last), last + 1))
-
-
-def in_streams(node: ScatterReduce, step: Step, backend: Backend) -> Step:
-    """Programs that run together would share a few points of the outer axes. Deal them out over more."""
-    outer = node.count(range(min(colliding_axes(node))))
-    footprint = prod(node.target_shape) // outer * node.target.dtype.size
-    streams = min(outer, backend.tiles.max_streams, backend.cache_bytes // 2 // footprint, step.tile_count)
-    is_short = streams < 2 or max_collisions(node) <= backend.thresholds.min_queue_length
-    return step if is_short else replace(step, streams=streams)
 
 
 def with_winners(plan: Plan, node: ScatterReduce, stores: Step) -> list[Step]:
@@ -75,17 +50,43 @@ def with_winners(plan: Plan, node: ScatterReduce, stores: Step) -> list[Step]:
 
 
 def with_private_bins(plan: Plan, node: ScatterReduce, atomics: Step) -> list[Step]:
-    backend, samples = plan.backend, plan.backend.tiles.samples
-    if not _may_queue(node, backend):
+    if not (length := private_length(node, atomics.tiling, plan.backend)):
         return [atomics]
-    line = backend.hardware.line_bytes // node.target.dtype.size
-    private = plan.scratch(node.target.dtype, samples * line)
+    private = plan.scratch(node.target.dtype, length)
+    sample, atomics, merge = around_private_bins(plan, node, atomics, private)
+    return [sample.given(private=private), atomics.given(private=private), merge]
+
+
+def private_length(node: ScatterReduce, tiling: Tiling, backend: Backend) -> int:
+    """Of all the private copies together, or 0 if none is needed."""
+    return backend.tiles.samples * _line_and_copy(node, tiling, backend)[1] if _may_queue(node, backend) else 0
+
+
+def around_private_bins(
+    plan: Plan, node: ScatterReduce, atomics: Step, private: View, planes: int = 1, plane: int = 0
+) -> tuple[Step, Step, Step]:
+    """The sample, the atomics and the merge. The target and the copies may have several `planes`, so far apart."""
+    backend, samples = plan.backend, plan.backend.tiles.samples
+    line, copy = _line_and_copy(node, atomics.tiling, backend)
     copies = plan.scratch(INT32, samples)  # how many the line at each place has; 0 if it is not hot
-    sample, atomics = _sampled(plan, node, atomics.tiling, atomics, line, private=private, copies=copies)
-    output = Output(node.target.strided((line, 1)), Read(0), node.update)
-    back = Computed((samples, line), (output,), (private.strided((line, 1)),))
-    merge = Step(merge_private_bins, back, Tiling((0,), (1,), SAMPLES_PER_PROGRAM, line, backend.vectors.warps))
-    return [sample, atomics, merge.given(drawn=sample.arguments["drawn"])]
+    sample, atomics = _sampled(plan, node, atomics.tiling, atomics, line, copies=copies, COPY=copy)
+    output = Output(node.target.strided((plane, line, 1)), Read(0), node.update)
+    back = Computed((planes, samples, copy), (output,), (private.strided((plane, copy, 1)),))
+    merge = Step(merge_private_bins, back, Tiling((1,), (2,), SAMPLES_PER_PROGRAM, copy, backend.vectors.warps))
+    return (
+        sample,
+        atomics,
+        replace(merge, reach=node.reach() + planes * plane).given(drawn=sample.arguments["drawn"], copies=copies),
+    )
+
+
+def _line_and_copy(node: ScatterReduce, tiling: Tiling, backend: Backend) -> tuple[int, int]:
+    """In elements. A row of the tile belongs to the line where it starts, so a copy has room for it to run on."""
+    line = backend.hardware.line_bytes // node.target.dtype.size
+    stays = not tiling.columns or (
+        tiling.width <= line and power_dividing(tiling.width, *node.target.strides[:-1]) == tiling.width
+    )
+    return line, line if stays else power_above(line + tiling.width - 1)
 
 
 def _may_queue(node: ScatterReduce, backend: Backend) -> bool:
@@ -110,16 +111,19 @@ def _least_hits(samples: int, places: int) -> int:
     return 2 + sum(too_few)  # with no branch, which would make a formula for each
 
 
-def _sampled(
-    plan: Plan, node: ScatterReduce, tiling: Tiling, main: Step, line: int, **views: View
-) -> tuple[Step, Step]:
+def _sampled(plan: Plan, node: ScatterReduce, tiling: Tiling, main: Step, line: int, **views: Any) -> tuple[Step, Step]:
     """A step that draws rows of this tiling, and `main` with what it needs to use them."""
     samples = plan.backend.tiles.samples
     programs, drawn = samples // SAMPLES_PER_PROGRAM, plan.scratch(INT64 if main.wide_offsets else INT32, samples)
     shared = {**views, "drawn": drawn, "SAMPLES": samples, "LINE": line}
     flags = plan.scratch(word(1), programs)  # whether each program drew a hot place; read back as words
     least_hits = _least_hits(samples, ceil_div(prod(node.target_shape), line))
-    sample = Step(sample_hot_lines, node, tiling._replace(height=SAMPLES_PER_PROGRAM), rows=samples)
+    sample = Step(
+        sample_hot_lines,
+        node,
+        tiling._replace(height=SAMPLES_PER_PROGRAM, warps=plan.backend.tiles.scatters.warps),
+        rows=samples,
+    )
     return (
         sample.given(**shared, flags=flags, points=node.count(tiling.rows), least_hits=least_hits),
         main.given(**shared, flags=flags._replace(dtype=INT32), FLAG_WORDS=programs // INT32.size),
@@ -136,11 +140,12 @@ def sample_hot_lines(
     flags: tl.tensor,
     winners: tl.tensor | None,
     copies: tl.tensor,
-    private: tl.tensor,
+    private: tl.tensor | None,
     points: tl.tensor,
     least_hits: tl.tensor,
     SAMPLES: tl.constexpr,
     LINE: tl.constexpr,
+    COPY: tl.constexpr,
 ) -> None:
     """Every program draws all the samples, and finds the ranks of its own among them."""
     own, other = tile.number * tile.height + tl.arange(0, tile.height)[:, None], tl.arange(0, SAMPLES)[None, :]
@@ -160,19 +165,45 @@ def sample_hot_lines(
         tl.store(winners + rank, point)
     else:
         tl.store(copies + rank, hits)
-        tl.store(private + (own * LINE + tl.arange(0, LINE)[None, :]), reducer.identity(tile.height, LINE))
+    if private is not None:
+        tl.store(private + (own * COPY + tl.arange(0, COPY)[None, :]), reducer.identity(tile.height, COPY))
 
 
 @kernel
-def merge_private_bins(tile: Coordinates, target: Array, source: Array, reducer: Reducer, drawn: tl.tensor) -> None:
-    """Whatever of a line lies outside the target is still the identity."""
-    row = tile.rows()
-    column = tl.max_contiguous(tile.columns(), [1, 1])  # the mask allows no vectors, so a warp had better take a line
-    inside = tile.has_row(row)
-    totals = tl.load(source.pointers(row, column), mask=inside)
-    line = tl.load(drawn + row, mask=inside)
+def merge_private_bins(
+    tile: Coordinates, target: Array, source: Array, reducer: Reducer, drawn: tl.tensor, copies: tl.tensor
+) -> None:
+    """Whatever of a copy lies outside the target is still the identity."""
+    row, column = tile.rows(), tile.columns(singly=True)  # the mask allows no vectors
+    is_hot = tl.load(copies + row, mask=tile.has_row(row), other=0) > 0
+    totals = tl.load(source.pointers(row, column), mask=is_hot)
+    line = tl.load(drawn + row, mask=is_hot).to(tile.offset_type)
     touched = as_bits(totals) != as_bits(reducer.identity(1, 1))
-    reducer.atomic(target + (line * tile.width + column), totals, inside & touched)
+    reducer.atomic(target.at(line, 1).pointers(row, column), totals, is_hot & touched)
+
+
+@triton.jit
+def private_place(
+    place: tl.tensor,
+    live: tl.tensor,
+    row: tl.tensor,
+    entry: tl.tensor,
+    drawn: tl.tensor,
+    copies: tl.tensor,
+    SAMPLES: tl.constexpr,
+    LINE: tl.constexpr,
+    COPY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where among the copies a `place` of the target is, and whether its line is hot."""
+    line = place // LINE
+    first = find(drawn, line, SAMPLES)
+    choices = tl.load(copies + first)
+    # Warps take turns, and so do the entries within one, which would otherwise be replayed lane by lane.
+    choice = row // 32 * 633
+    if entry is not None:
+        choice += entry * 151
+    own = first + (choice & (SAMPLES - 1)).to(tl.int32) * choices // SAMPLES
+    return own * COPY + (place - line * LINE), live & (tl.load(drawn + first) == line) & (choices > 0)
 
 
 @triton.jit

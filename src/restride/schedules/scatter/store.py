@@ -8,11 +8,12 @@ import triton.language as tl
 from restride.codegen import Array, Coordinates, Ids, Step, Terms, kernel
 from restride.codegen.helpers import find
 from restride.ir.nodes import ScatterReduce
+from restride.ir.views import VECTOR_BYTES
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.block_sort import block_sort_step
 from restride.schedules.scatter.entries import in_place
-from restride.schedules.scatter.hot_lines import in_column_blocks, in_streams, with_winners
-from restride.schedules.tiles import flat
+from restride.schedules.scatter.hot_lines import with_winners
+from restride.schedules.scatter.unordered import in_streams, unordered_tiling
 
 
 def plan_stores(plan: Plan, node: ScatterReduce) -> None:
@@ -20,7 +21,7 @@ def plan_stores(plan: Plan, node: ScatterReduce) -> None:
     if step := block_sort_step(node, backend):
         plan.steps.append(step)
         return
-    node, tiling = flat(in_column_blocks(node, backend), backend, backend.tiles.scatters)
+    node, tiling = unordered_tiling(node, backend, VECTOR_BYTES)
     plan.steps += with_winners(plan, node, in_streams(node, Step(scatter_store, node, tiling), backend))
 
 
@@ -44,7 +45,7 @@ def scatter_store(
     if flags is not None:
         alarms = tl.load(flags + tl.arange(0, FLAG_WORDS))
     ids, valid = index.load(row, column)
-    values = terms.load(row, column, inside)
+    values = terms.load(row, column, tile.within(inside, column))
     live = inside & valid
     if flags is not None:  # noqa: SIM102, since only the outer test is a constant
         if tl.max(alarms) > 0:
@@ -52,4 +53,4 @@ def scatter_store(
             key = bins.at(ids).offset(row, column)
             first = find(drawn, key, SAMPLES)
             live &= (tl.load(drawn + first) != key) | (tl.load(winners + first) == entries.offset(row, column))
-    target.at(ids).store(row, column, values, live)
+    target.at(ids).store(row, column, values, tile.within(live, column))

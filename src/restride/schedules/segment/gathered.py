@@ -5,22 +5,24 @@
 """
 
 from dataclasses import replace
+from typing import Any
 
 import triton.language as tl
 
 from restride.backends.profile import Backend
 from restride.codegen import Coordinates, Ids, Step, Tiling, kernel
-from restride.ir.arithmetic import dense_strides, power_below
+from restride.ir.arithmetic import ceil_div, dense_strides, power_below
 from restride.ir.dtypes import INT32
-from restride.ir.nodes import Gather, Indexed, OverSegments, SegmentReduce
+from restride.ir.nodes import Copy, Gather, Indexed, OverSegments, SegmentReduce, numbered_name
 from restride.ir.simplify import lanes, simplify
-from restride.ir.views import Index, View
+from restride.ir.views import VECTOR_BYTES, Index, View, Window
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.entries import MANY_TO_ONE, bin_count, column_axes, feature_axes, sorted_entries
 from restride.schedules.segment.reduce import UNALIGNED_COLUMNS, add_segmented_reduce, segmented_reduce
 from restride.schedules.tiles import MAX_BLOCK_LINES, MIN_REUSE, covering_width, flat_scalars
 
+MIN_PADDED_COLUMNS = 9  # fewer lie in a sector or two anyway
 SPARSE_DEPTH = 2  # of a segment's loop, where a thread has several bins to keep in flight instead
 
 
@@ -33,7 +35,10 @@ def plan_segment_reduce(plan: Plan, node: SegmentReduce) -> None:
     )
     if node.segments is None:
         node = replace(node, segments=sorted_entries(plan, node, dense=True))
-    arrays, tiling = sorted_arrays(plan, node), _tiling(node, backend, 0 if is_sparse else _block_bytes(node, backend))
+    given, node = node, _with_rows_padded(plan, node)
+    count = lanes(node) if node is given else VECTOR_BYTES // node.target.dtype.size
+    arrays: dict[str, Any] = sorted_arrays(plan, node) | ({} if node is given else {"stored_columns": given.shape[1]})
+    tiling = _tiling(node, backend, 0 if is_sparse else _block_bytes(node, backend), count)
     if tiling.column_major or tiling.outer(node.rank):
         node = _with_weights_permuted(plan, node)
     step = Step(segmented_reduce, node, tiling, arrays, rows=bin_count(node))
@@ -54,6 +59,28 @@ def sorted_arrays(plan: Plan, node: OverSegments) -> dict[str, View]:
     return {**arrays, "neighbours": permuted}
 
 
+def _with_rows_padded(plan: Plan, node: SegmentReduce) -> SegmentReduce:
+    """Rows of odd width that are read many times are first copied into whole vectors. The target keeps its width."""
+    wide = [number for number, source in enumerate(node.sources) if source.strides[-1]]
+    if (
+        node.rank != 2
+        or not wide
+        or lanes(node) > 1
+        or node.shape[1] < MIN_PADDED_COLUMNS
+        or node.target.strides[1] != 1
+    ):
+        return node
+    tables = [node.extents[numbered_name("source", number)] for number in wide]
+    if sum(shape[0] for _, shape in tables) * plan.backend.thresholds.min_padded_reuse > node.shape[0]:
+        return node
+    count = VECTOR_BYTES // min(view.dtype.size for view, _ in tables)
+    length, sources = ceil_div(node.shape[1], count) * count, list(node.sources)
+    for number, (view, (rows, _)) in zip(wide, tables, strict=True):
+        sources[number] = plan.scratch(view.dtype, rows * length, (length, 1))
+        plan_move(plan, Copy((rows, length), sources[number], view, (None, Window("replicate", 0, node.shape[1]))))
+    return replace(node, shape=(node.shape[0], length), sources=tuple(sources))
+
+
 def _with_weights_permuted(plan: Plan, node: SegmentReduce) -> SegmentReduce:
     """Narrow sources with a row for each entry would cost a sector in every pass over the segments."""
     if not (node.segments and node.segments.order):
@@ -70,8 +97,8 @@ def _with_weights_permuted(plan: Plan, node: SegmentReduce) -> SegmentReduce:
     return replace(node, sources=tuple(sources), rows=tuple(rows))
 
 
-def _tiling(node: SegmentReduce, backend: Backend, block_bytes: int) -> Tiling:
-    rule, columns, count = backend.tiles.gathered, column_axes(node), lanes(node)
+def _tiling(node: SegmentReduce, backend: Backend, block_bytes: int, count: int) -> Tiling:
+    rule, columns = backend.tiles.gathered, column_axes(node)
     length, size = node.count(columns), node.target.dtype.size
     per_warp = backend.warp_size * (count if count > 1 or not columns else UNALIGNED_COLUMNS)
     block = block_bytes // size

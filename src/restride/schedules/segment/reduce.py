@@ -37,6 +37,9 @@ from restride.schedules.tiles import covering_width, fastest_axis, threads
 from restride.symbolic.tracer import largest
 
 UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors; of bytes, twice as many
+VECTOR_COLUMNS = 8  # where they can
+LEAST_ROW_FILL = 60  # percent
+LIGHT_BYTES = 1024
 MIN_BLOCK_COLUMNS = 4  # of a transposed source; each block reads the sorted order again
 FIBERS_PER_TILE = 8  # where the index runs along the contiguous axis
 TOTALS_PER_ENTRY = 16  # bytes of partial totals
@@ -96,12 +99,16 @@ def _tiling(node: ScatterReduce, backend: Backend) -> Tiling:
         return Tiling(entries, columns, threads(backend, rule), width, rule.warps, column_major=True)
     if columns and any(view.strides[-1] and fastest_axis(view.strides) in entries for view in node.sources):
         return _transposed_tiling(node, backend)
-    ragged = columns and (count == 1 or count * size < WIDEST_WORD)
-    elements = threads(backend, rule) * (max(count, UNALIGNED_COLUMNS, WIDEST_WORD // size) if ragged else count)
-    if node.count(columns) % (2 * elements) == 0:  # with few entries to a bin, starting programs is the limit
-        rule, elements = rule._replace(warps=2 * rule.warps), 2 * elements
-    width = covering_width(node.count(columns), elements // rule.warps, elements)
-    return Tiling(entries, columns, elements // width, width, rule.warps)
+    if not columns:
+        return Tiling(entries, columns, threads(backend, rule), 1, rule.warps)
+    # One tile for a whole row does better than several, even if many of its lanes idle.
+    per_thread = VECTOR_COLUMNS if count > 1 and count * size >= WIDEST_WORD else UNALIGNED_COLUMNS
+    per_warp = backend.warp_size * max(per_thread, count, WIDEST_WORD // size)
+    width = covering_width(node.count(columns), per_warp * rule.warps, 2 * per_warp * rule.warps, LEAST_ROW_FILL)
+    # With few entries to a short row, starting programs is the limit.
+    is_light = node.count(entries) < MANY_TO_ONE * bin_count(node) and width * size < LIGHT_BYTES
+    warps = max(width // per_warp, rule.warps if is_light else 1)
+    return Tiling(entries, columns, warps * per_warp // width, width, warps)
 
 
 def _transposed_tiling(node: ScatterReduce, backend: Backend) -> Tiling:
@@ -126,6 +133,7 @@ def segmented_reduce(
     offsets: tl.tensor,
     neighbours: tl.tensor | None,
     levels: tuple[tuple[Array, ...], ...],
+    stored_columns: tl.tensor | None,
     DENSE: tl.constexpr,
     HAS_HEADS: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -146,41 +154,45 @@ def segmented_reduce(
         own, start, end = key, row.to(tl.int32), tl.load(offsets + row, mask=inside, other=0)
     count, touched = end - start, start < end
     written = tile.within(inside if reducer.has_base else touched, column)
+    if stored_columns is not None:  # the sources have more
+        written &= column < stored_columns
     total = reducer.spread(reducer.start(own, column, written, touched if reducer.has_base else None))
     if reducer.reduction == "write":
         start = tl.maximum(start, end - 1)
 
+    is_long = tl.max(end - start) >= CHUNK if levels else None
     for level in tl.static_range(len(levels) + 1):
-        if level > 0:  # the whole chunks that the level below skipped
-            start, end = tl.cdiv(start, CHUNK), end // CHUNK
-            if not CHAINS:
-                total = reducer.where(inside, total)
-        length = end - start
-        if level < len(levels):
-            gap = tl.cdiv(start, CHUNK) * CHUNK
-            skipped = tl.maximum(end // CHUNK * CHUNK - gap, 0)
-            length -= skipped
-        step, steps = tl.cast(0, tl.int32), tl.max(length)
-        while step < steps:
-            for lane in tl.static_range(LEVEL_DEPTH if level else DEPTH):
-                position = start + step + lane
-                if level < len(levels):
-                    position += tl.where(position >= gap, skipped, 0)
-                live = position < end
-                mask = tile.within(live, column)
-                if level > 0:
-                    total = reducer.combine(
-                        total, reducer.load_partial(levels[level - 1], position, row, column, mask), live
-                    )
-                else:
-                    entry = position if order is None else tl.load(order + position, mask=live, other=0)
-                    if order is None and tile.has_wide_offsets:  # or Triton 3.6 fails to lay narrow rows out
-                        entry = tl.where(live, entry, 0)
-                    entry = entry.to(tile.counter_type)
-                    neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
-                    values = terms.gather(row, column, live, mask, entry, position, key, neighbour, STREAMS_IN)
-                    total = reducer.combine(total, values, None if terms.masks_itself else live)
-            step += LEVEL_DEPTH if level else DEPTH
+        if is_long if level else True:
+            if level > 0:  # the whole chunks that the level below skipped
+                start, end = tl.cdiv(start, CHUNK), end // CHUNK
+                if not CHAINS:
+                    total = reducer.where(inside, total)
+            length = end - start
+            if level < len(levels):
+                gap = tl.cdiv(start, CHUNK) * CHUNK
+                skipped = tl.maximum(end // CHUNK * CHUNK - gap, 0)
+                length -= skipped
+            step, steps = tl.cast(0, tl.int32), tl.max(length)
+            while step < steps:
+                for lane in tl.static_range(LEVEL_DEPTH if level else DEPTH):
+                    position = start + step + lane
+                    if level < len(levels):
+                        position += tl.where(position >= gap, skipped, 0)
+                    live = position < end
+                    mask = tile.within(live, column)
+                    if level > 0:
+                        total = reducer.combine(
+                            total, reducer.load_partial(levels[level - 1], position, row, column, mask), live
+                        )
+                    else:
+                        entry = position if order is None else tl.load(order + position, mask=live, other=0)
+                        if order is None and tile.has_wide_offsets:  # or Triton 3.6 fails to lay narrow rows out
+                            entry = tl.where(live, entry, 0)
+                        entry = entry.to(tile.counter_type)
+                        neighbour = None if neighbours is None else tl.load(neighbours + position, mask=live, other=0)
+                        values = terms.gather(row, column, live, mask, entry, position, key, neighbour, STREAMS_IN)
+                        total = reducer.combine(total, values, None if terms.masks_itself else live)
+                step += LEVEL_DEPTH if level else DEPTH
     reducer.store(own, column, total, count, written, streaming=STREAMS_OUT)
 
 

@@ -19,6 +19,7 @@ from restride.schedules.plan import Plan
 from restride.schedules.scatter.choice import plan_scatter
 from restride.schedules.sort import plan_sort, plan_sorted_keys
 from restride.schedules.sort.bitonic import MAX_ENTRIES
+from restride.schedules.sort.keys import keys_of
 from restride.schedules.tiles import flat_scalars
 from restride.symbolic.tracer import largest, smallest
 
@@ -29,9 +30,8 @@ SHORT_RANGE = 2**21  # passing over such a table takes less time than a sort's l
 def plan_distinct(plan: Plan, node: Distinct) -> None:
     (count,), bound = node.shape, node.bound
     if bound > smallest(largest(MAX_RANGE_PER_ENTRY * count, SHORT_RANGE), MAX_ENTRIES) or count > MAX_ENTRIES:
-        keys, order, *ends = (
-            plan_sort(plan, node, (1,), bound, False) if node.counts else plan_sorted_keys(plan, node, (1,), bound)
-        )
+        unsorted = keys_of(plan, node, (1,), bound)
+        keys, order, *ends = plan_sort(plan, unsorted, False) if node.counts else plan_sorted_keys(plan, unsorted)
         marks, marking = plan.scratch(word(1), count), flat_scalars(1, plan.backend, peeled=True)
         plan.steps.append(Step(mark_runs, Node(node.shape), marking).given(keys=keys, marks=marks))
         _number(
