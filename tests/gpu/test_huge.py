@@ -104,6 +104,14 @@ def message_passing(x, source, target, weight, grad, fused=True):
     return result.detach(), *torch.autograd.grad(result, (x, weight), grad)
 
 
+def looked_up_in_parts(_, args):
+    x, source, target = args
+    total = torch.zeros_like(x)
+    for sources, targets in zip(source.chunk(PARTS), target.chunk(PARTS), strict=True):
+        total.index_add_(0, targets.long(), x.index_select(0, sources.long()))
+    return total
+
+
 def unfused(function, args):
     return whole(partial(function, fused=False), args)
 
@@ -231,6 +239,12 @@ HUGE = {
     ),
     "looked_up_rows": Huge(
         "permute_ids+segmented_reduce+edge_dot", message_passing, lambda m: m.graph(256, True), unfused
+    ),
+    "padded_rows": Huge(
+        "flat_move+permute_ids+segmented_reduce",
+        lambda x, source, target: restride.gather_reduce(x, source, target, len(x)),
+        lambda m: (m.rows(255), m.ids(count(255), 6 * count(255)), m.ids(count(255), 6 * count(255))),
+        looked_up_in_parts,
     ),
     "edge_rows": Huge("segmented_reduce+edge_map+edge_dot", message_passing, lambda m: m.graph(256, False), unfused),
     # Other counts that pass 2³¹, or come as near as they may.

@@ -61,6 +61,18 @@ def test_the_ends_of_the_range(held, terms, want, summed):
     assert list(map(repr, got.tolist())) == [repr(want), "20.0"]
 
 
+@pytest.mark.parametrize("alpha", [-0.5, INF])
+def test_alpha_scales_each_term(alpha):
+    base, index, source = rand(3), ids(3, 90), rand(90).abs()
+    torch.use_deterministic_algorithms(True)
+    with profile(**IN_SCRATCH | QUEUED), served() as lines:
+        got = restride.index_add(base, 0, index, source, alpha=alpha)
+    assert "exact_scatter" in lines[-1]
+    assert torch.equal(
+        got.cpu(), base.cpu().double().index_add(0, index.cpu(), source.cpu().double(), alpha=alpha).float()
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [2**24, 2**24 + 1, 2**28])
 def test_no_cell_overflows(count, summed):

@@ -419,6 +419,9 @@ FUSED = {
     ),
     "fused_odd": Entry(f"{KEPT}+permute_ids+edge_dot", "gather_reduce", edges(9, 40, 12, (3, 5), 0, torch.float16)),
     "fused_padded": Entry(f"{KEPT}+flat_move+permute_ids+edge_dot", "gather_reduce", edges(6, 40, 5, (11,), 0)),
+    "fused_in_sorted_order": Entry(
+        f"{KEPT}+edge_map+edge_dot", "gather_reduce", edges(None, 20, 6, (3, 8), 0), {"cache_bytes": 64}
+    ),
     "fused_numbers": Entry(f"{KEPT}+permute_ids+edge_map", "gather_reduce", edges(9, 40, 12, (), 0)),
     "fused_segments": Entry(f"{KEPT}+edge_map+edge_dot", "gather_reduce", edges(None, 20, 6, (320,), 0, BF16)),
     "fused_unweighted": Entry(f"{KEPT}+edge_map", "gather_reduce", edges(None, 20, 6, (47,), None, F32, "amax")),

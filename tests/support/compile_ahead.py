@@ -77,6 +77,7 @@ def main(options):
             else [arguments]
         )
         own = found[name] = {"built": [], "dividing": [], "instructions": [], "shared_bytes": 0, "whole": True}
+        own["votes"] = 0
         for own_step, launch in (
             one for call in calls for one in planned(entry.function, call, backend, entry.deterministic)
         ):
@@ -92,6 +93,7 @@ def main(options):
                 own["built"].append(own_step.name)
                 text = kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"]
                 own["instructions"] = sorted({*own["instructions"], *INSTRUCTIONS.findall(text)})
+                own["votes"] = max(own["votes"], text.count("vote.sync.ballot"))
                 if DIVISION.search(text):
                     own["dividing"].append(own_step.name)
                 if target.backend == "cuda":

@@ -62,6 +62,13 @@ def test_sm_90_gets_asserts_and_wide_accesses(offsets, compiled):
     assert not any(uses(entries[name], "shfl") for name in CATALOGUE if name.startswith("shared_memory"))
 
 
+def test_each_thread_votes_for_one_element(compiled):
+    """In any other layout it would vote several times; see Note [Inline PTX]."""
+    entries, _, _ = compiled("nvidia", "sm_90", "--only", "table_merging_lanes", "segments_of_long_digits")
+    # Turns, times the bits of a key and one for being live.
+    assert (entries["table_merging_lanes"]["votes"], entries["segments_of_long_digits"]["votes"]) == (1 * 8, 2 * 10)
+
+
 @pytest.mark.slow
 def test_every_schedule_compiles_with_broadcast_operands(compiled):
     assert compiled("nvidia", "sm_90", "--variant", "broadcast")[0].keys() >= CATALOGUE.keys()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from harness import steps_of
 
+import restride
 from restride.backends import shipped
 
 F32, BF16, I64 = torch.float32, torch.bfloat16, torch.int64
@@ -92,6 +93,12 @@ def test_atomics_take_sorted_ids_only_far_past_the_cache(bins, width, sorts):
 @pytest.mark.parametrize(("width", "schedule"), [(3001, "packed_gather"), (3008, "shared_memory_gather")])
 def test_only_rows_that_fit_no_vectors_are_packed(width, schedule):
     assert last(torch.index_select, meta(9999, width, dtype=BF16), 1, meta(width, dtype=I64)).name == schedule
+
+
+@pytest.mark.parametrize(("groups", "width", "sorts"), [(10**5, 32, False), (10**5, 40, True), (10**6, 32, True)])
+def test_entries_keep_their_own_order_beside_short_cached_rows(groups, width, sorts):
+    step = last(restride.scatter_softmax, meta(10**7, width), meta(10**7, dtype=I64), 0, groups)
+    assert step.name == "edge_map" and ("order" in step.arguments) == sorts
 
 
 @pytest.mark.parametrize(("shared", "schedule"), [(True, "tiled_transpose"), (False, "flat_move")])

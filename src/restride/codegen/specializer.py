@@ -154,9 +154,9 @@ class Specializer:
         elif isinstance(target, ast.Tuple) or isinstance(value, (Code, int)):
             self._known.pop(ast.unparse(target), None)
             self._body.add(f"{ast.unparse(target)} = {value}")
-        elif isinstance(value, tuple):  # of tiles, which become a variable each
+        elif isinstance(value, (tuple, list)):  # of tiles, which become a variable each
             name = ast.unparse(target)
-            self._known[name] = names = tuple(Code(f"{name}_of{number}") for number in range(len(value)))
+            self._known[name] = names = type(value)(Code(f"{name}_of{number}") for number in range(len(value)))
             if changed := [pair for pair in zip(names, value, strict=True) if pair[0] != pair[1]]:
                 self._body.add("{} = {}".format(*zip(*changed, strict=True)))
         else:

@@ -22,13 +22,7 @@ from restride.ir.views import VECTOR_BYTES, View
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.block_sort import block_sort_step
-from restride.schedules.scatter.entries import (
-    entry_axes,
-    in_place,
-    max_collisions,
-    numbering,
-    streams_source,
-)
+from restride.schedules.scatter.entries import entry_axes, in_place, max_collisions, numbering, streams_source
 from restride.schedules.scatter.hot_lines import private_place, with_private_bins
 from restride.schedules.scatter.tiled_atomics import tiled_atomics_step
 from restride.schedules.scatter.unordered import in_streams, unordered_tiling

@@ -1,4 +1,4 @@
-"""`exact_scatter`: a sum of narrow rows that repeats bit for bit, with no sort. Integers add up the same in any order.
+"""`exact_scatter`: a repeatable sum of single elements with no sort, since integers add up the same in any order.
 
 A float is an integer times a power of two. Each element of the target has an int64 cell for every 16 powers, in planes
 of scratch, and a term goes to the one that holds it exactly: 1.5 is 3 * 2**36 in the cell whose unit is 2**-37. One
@@ -51,7 +51,7 @@ def takes_exact_sums(node: ScatterReduce, backend: Backend) -> bool:
 def plan_exact_sums(plan: Plan, node: ScatterReduce) -> None:
     backend, step, strides = plan.backend, _step(node), numbering(node, range(node.rank))
     first, planes = plan.scratch(INT64, 0, strides), _planes(step)
-    summed = replace(node, outputs=(Output(first, node.outputs[0].term, SUM),))
+    summed = replace(node, outputs=(Output(first, Read(0), SUM),), scalars=())
     tiling = flat_scalars(node.rank, backend, backend.tiles.scatters)
     # Each plane ends with its private copies; see Note [Hot lines].
     line, private = backend.hardware.line_bytes // INT64.size, private_length(summed, tiling, backend)
@@ -59,7 +59,7 @@ def plan_exact_sums(plan: Plan, node: ScatterReduce) -> None:
     plane = elements + private
     cells = plan.scratch(INT64, planes * plane)
     plan_move(plan, Fill((planes * plane,), cells.strided((1,))))
-    as_floats = summed.with_outputs(target=summed.target._replace(dtype=FLOAT32))  # for the terms and the offsets
+    as_floats = node.with_outputs(target=first._replace(dtype=FLOAT32), base=None)  # for the terms and the offsets
     atomics = Step(exact_scatter, as_floats, tiling, reach=planes * plane).given(cells=cells, plane=plane, STEP=step)
     steps: tuple[Step, ...] = (in_streams(summed, atomics, backend),)
     if private:

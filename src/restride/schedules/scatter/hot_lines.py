@@ -7,7 +7,8 @@ main kernel does not look at them. Otherwise it searches them for each of its en
 - Of the plain stores to a bin that was drawn, all but the one that drew it are left out.
 - For atomics, a place is a cache line, and each sample brings a private copy of its line in scratch. A line that gets
   half of the entries is drawn about 512 times in 1,024, and its atomics are spread over its 512 copies. So every line
-  gets about the same small share. `merge_private_bins` then adds the copies to the target.
+  gets about the same small share. `merge_private_bins` then adds the copies to the target. A row of a tile
+  belongs to the line where it starts.
 
 All of this happens on the device, and afresh in each call.
 """
@@ -81,7 +82,7 @@ def around_private_bins(
 
 
 def _line_and_copy(node: ScatterReduce, tiling: Tiling, backend: Backend) -> tuple[int, int]:
-    """In elements. A row of the tile belongs to the line where it starts, so a copy has room for it to run on."""
+    """In elements. A copy has room for a row of the tile to run on past its line."""
     line = backend.hardware.line_bytes // node.target.dtype.size
     stays = not tiling.columns or (
         tiling.width <= line and power_dividing(tiling.width, *node.target.strides[:-1]) == tiling.width

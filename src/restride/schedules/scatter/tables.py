@@ -3,8 +3,9 @@
 A program is one warp. It takes a block of columns, and a fiber or a span of one, a tile of entries at a time.
 
 - If there is room, each row of the tile has its own copy of the bins, so that no two lanes ever meet.
-- Otherwise lanes with the same id merge first. With the ids [2, 0, 2, 2] and the terms [a, b, c, d], each takes over
-  from the last such lane before it, which gives [a, b, a + c, c + d], and then from that one's: [a, b, a + c, a + c + d].
+- With fewer copies, the rows that share one take turns, in *phases*.
+- With one, lanes that have the same id merge first. For the ids [2, 0, 2, 2] and the terms [a, b, c, d], each takes
+  in the last such lane before it: [a, b, a + c, c + d]. It then takes in that one's, and the last has a + c + d.
 
 A whole fiber's table goes straight into the target. Those of spans go to scratch, and `merge_tables` combines them.
 """
@@ -19,13 +20,15 @@ from restride.backends.profile import KIB, Backend
 from restride.codegen import Array, Coordinates, Ids, Reducer, Step, Terms, Tiling, kernel
 from restride.codegen.helpers import as_bits, load_down, pick
 from restride.codegen.ptx import count_bits, equal_lanes, highest_bit, load_shared, reserve, store_shared, sync_warp
-from restride.ir.arithmetic import INT32_LIMIT, ceil_div, power_above
+from restride.ir.arithmetic import ceil_div, power_above, power_below
 from restride.ir.dtypes import INT32, accumulator
 from restride.ir.nodes import Computed, ScatterReduce
 from restride.ir.simplify import lanes, simplify
 from restride.ir.terms import Read
 from restride.schedules.plan import Plan
-from restride.schedules.scatter.entries import max_collisions, numbering
+from restride.schedules.scatter.atomics import needs_scratch
+from restride.schedules.scatter.entries import MANY_TO_ONE, max_collisions, numbering
+from restride.schedules.sort.bitonic import MAX_ENTRIES
 from restride.schedules.tiles import covering_width
 from restride.symbolic.tracer import largest, smallest
 
@@ -34,6 +37,7 @@ COPIES_BYTES = 8 * KIB  # a table of several copies is no larger, or twice that 
 MAX_LANES = 4  # columns to a thread
 MAX_PHASES = 4  # more take longer than merging lanes
 MIN_SPAN_PER_BIN = 4  # entries; with fewer, merging the tables would take longer than filling them
+FLUSHED_SLOTS = 1024, 256  # that are cleared or added up at a time: without columns, and with
 MAX_WARPS = 16  # of a processor; more only make more tables
 ORDERED_GAIN = 8  # so many times fewer programs are still quicker than a sort
 MERGED_AT_ONCE, MERGING_WARPS, MERGING_TILE = (4, 64, 512), 8, 4096
@@ -51,15 +55,15 @@ def tables_for(node: ScatterReduce, backend: Backend, unordered: bool) -> Tables
     length, thresholds = node.shape[node.axis], backend.thresholds
     if not backend.toolchain.inline_ptx or node.bound * _slot_bytes(node) > thresholds.max_table_bytes:
         return None
-    if max_collisions(node) != length or not thresholds.min_table_fiber <= length < INT32_LIMIT:
+    if max_collisions(node) != length or not thresholds.min_table_fiber <= length <= MAX_ENTRIES:
         return None
     bins = power_above(largest(node.bound, MIN_BINS))
     if any(view.strides[-1] > 1 for view in node.views("source")) or not (found := _tile(node, backend, bins)):
         return None
     tiling, copies = found
     size = bins * copies * tiling.width * _slot_bytes(node)
-    if unordered and size > COPIES_BYTES and tiling.height > copies and not node.index_varies(-1):
-        return None  # so few warps, taking turns, are slower than atomics on vectors
+    if unordered and not _beats_atomics(node, size, tiling.height // copies):
+        return None
     running = backend.hardware.processors * min(backend.hardware.shared_bytes // (size + KIB), MAX_WARPS)
     fibers = node.count(tiling.outer(node.rank)) * ceil_div(node.count(tiling.columns), tiling.width)
     shortest = max(tiling.height * backend.tiles.table_depth, bins * max(MIN_SPAN_PER_BIN, copies // 2))
@@ -81,16 +85,20 @@ def _tile(node: ScatterReduce, backend: Backend, bins: int) -> tuple[Tiling, int
         height = elements // width
     else:
         width, height = 1, warp
-    fewest = ceil_div(height, MAX_PHASES)
-    if node.is_arithmetic and fewest * width <= 2 * room:
-        copies = min(max(room // width, min(2 * room // width, height) if columns else fewest), height)
-        while copies > fewest and 2 * node.shape[node.axis] < bins * copies:  # which must be cleared and added up
-            copies //= 2
-    elif columns:
-        return None
-    else:
-        copies = 1
-    return Tiling((node.axis,), columns, height, width, 1, vector_rows="none"), copies
+    fewest, repaid = ceil_div(height, MAX_PHASES), power_below(2 * node.shape[node.axis] // bins)  # clearing and adding
+    copies = min(2 * room // width, height, max(repaid, fewest) if columns else min(repaid, max(room, fewest)))
+    tiling = Tiling((node.axis,), columns, height, width, 1, vector_rows="none")
+    if node.is_arithmetic and copies >= fewest:
+        return tiling, copies
+    return None if columns else (tiling, 1)
+
+
+def _beats_atomics(node: ScatterReduce, size: int, lanes_to_a_copy: int) -> bool:
+    """Or plain stores. A large table leaves room for few warps, so it has to merge many entries, or to save a pass."""
+    crowd = MANY_TO_ONE**2 if lanes_to_a_copy > MAX_PHASES else MANY_TO_ONE
+    if node.is_arithmetic and node.shape[node.axis] >= crowd * node.bound:
+        return size <= COPIES_BYTES or lanes_to_a_copy == 1 or node.index_varies(-1)  # rows have atomics on vectors
+    return size <= 2 * COPIES_BYTES and (node.base is not None or (node.is_arithmetic and needs_scratch(node)))
 
 
 def plan_tables(plan: Plan, node: ScatterReduce, tables: Tables) -> None:
@@ -100,9 +108,10 @@ def plan_tables(plan: Plan, node: ScatterReduce, tables: Tables) -> None:
     # A deeper loop has more loads in flight, which the few ids of wide rows leave registers for.
     depth = plan.backend.tiles.table_depth * (2 if height <= 2 else 1)
     depth //= 2 if length < 2 * depth * height else 1
+    flushed = FLUSHED_SLOTS[bool(tiling.columns)]
     span = ceil_div(length, spans * height * depth) * height * depth
     spans = ceil_div(length, span)
-    step = Step(table_scatter, node, tiling, rows=spans * height, reach=length + span).given(
+    step = Step(table_scatter, node, tiling, rows=spans * height).given(
         span=span,
         **plan.shared_memory(slots * _slot_bytes(node)),
         COUNTS_FROM=slots * dtype.size if _needs_counts(node) else None,
@@ -112,6 +121,7 @@ def plan_tables(plan: Plan, node: ScatterReduce, tables: Tables) -> None:
         MERGES=height > copies * MAX_PHASES and not any_wins,
         LANES=min(lanes(node), tiling.width, per_thread),
         DEPTH=depth,
+        AT_ONCE=min(bins, max(flushed // copies, plan.backend.warp_size) // tiling.width or 1),
     )
     if spans == 1:
         plan.steps.append(step)
@@ -138,7 +148,7 @@ def _slot_bytes(node: ScatterReduce) -> int:
 @kernel
 def table_scatter(
     tile: Coordinates,
-    base: Array | None,
+    base: Array,
     index: Ids,
     terms: Terms,
     reducer: Reducer,
@@ -152,12 +162,12 @@ def table_scatter(
     COPIES: tl.constexpr,
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     PHASES: tl.constexpr,
     MERGES: tl.constexpr,
 ) -> None:
-    """A row of tiles is a span."""
+    """A row of tiles is a span. The table is cleared and read `AT_ONCE` bins at a time."""
     BITS: tl.constexpr = BINS.bit_length() - 1
-    AT_ONCE: tl.constexpr = BINS if tile.height * DEPTH > BINS else tile.height * DEPTH  # bins
     OVERWRITES: tl.constexpr = reducer.reduction == "write" and reducer.has_base
     column, lane, totals = tile.columns(), tl.arange(0, tile.height)[:, None], reserve(stand_in, BYTES)
     counts = None if COUNTS_FROM is None else totals + COUNTS_FROM
@@ -175,14 +185,14 @@ def table_scatter(
     first = tile.row_tile() * span
     end = first + tl.minimum(span, tile.length(tile.axis) - first)
     while first < end:
-        own_ids, own_live, own_terms = (), (), ()
+        own_ids, own_live, own_terms = [], [], []
         for turn in tl.static_range(DEPTH):
             row = first + turn * tile.height + lane
             inside = tile.within(row < end, column)
             ids, valid = index.load(row, column, inside if index.spans_columns() else row < end, tl.int32, False)
-            own_ids += (ids,)
-            own_live += (valid & (row < end),)
-            own_terms += (reducer.spread(terms.load(row, column, inside)),)
+            own_ids += [ids]
+            own_live += [valid & (row < end)]
+            own_terms += [reducer.spread(terms.load(row, column, inside))]
         rows = first + tl.arange(0, DEPTH * tile.height)[:, None]  # one assert, which no load waits behind
         index.load(rows, column, tile.within(rows < end, column) if index.spans_columns() else rows < end)
         for turn in tl.static_range(DEPTH):

@@ -1,11 +1,14 @@
-"""A result with a row for each entry. Entries are taken in sorted order, so that a tile reads few rows by key.
+"""A result with a row for each entry. Where rows are wide, entries are taken in sorted order: a tile reads few by key.
 
 The gradient of edge weights is `edge_dot`: for edge e, the sum over the features of `grad[target[e]] * x[source[e]]`.
 `edge_map` is the same without the sum.
 """
 
+from dataclasses import replace
+
 import triton.language as tl
 
+from restride.backends.profile import Backend
 from restride.codegen import Coordinates, Reducer, Step, Terms, Tiling, kernel
 from restride.codegen.helpers import multiple_of
 from restride.ir.arithmetic import power_above
@@ -16,10 +19,14 @@ from restride.schedules.plan import Plan
 from restride.schedules.segment.gathered import sorted_arrays
 from restride.schedules.tiles import threads
 
+MAX_LIGHT_LINES = 2
+
 
 def plan_edge_map(plan: Plan, node: EdgeMap) -> None:
     """A warp takes a row at a time, so that adding one up needs no shared memory."""
     node, backend = simplify(node), plan.backend
+    if node.segments and node.segments.order and _has_light_keys(node, backend):
+        node = replace(node, segments=node.segments._replace(keys=node.indices[0].view.strided(()), order=None))
     rule, features = backend.rows, tuple(range(1, node.rank))
     summed = tuple(axis for axis in features if not node.target.strides[axis])
     columns = summed or features[-1:]
@@ -28,6 +35,14 @@ def plan_edge_map(plan: Plan, node: EdgeMap) -> None:
     rows, height = tuple(range(node.rank - len(columns))), threads(backend, rule) * rule.depth * per_thread // width
     tiling = Tiling(rows, columns, height, width, rule.warps, loops_over_columns=bool(summed), vector_rows="none")
     plan.steps.append(Step(edge_dot if summed else edge_map, node, tiling, sorted_arrays(plan, node)))
+
+
+def _has_light_keys(node: EdgeMap, backend: Backend) -> bool:
+    """Whether the rows that are read by key are short and cached, so that sorted order would only scatter the rest."""
+    by_key = (view for view, row in zip(node.sources, node.rows, strict=True) if row == "key")
+    size = sum(node.count(a for a in range(1, node.rank) if view.strides[a]) * view.dtype.size for view in by_key)
+    is_cached = size * node.bound <= backend.hardware.cache_partitions * backend.cache_bytes
+    return size <= MAX_LIGHT_LINES * backend.hardware.line_bytes and is_cached
 
 
 @kernel

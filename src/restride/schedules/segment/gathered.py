@@ -62,13 +62,8 @@ def sorted_arrays(plan: Plan, node: OverSegments) -> dict[str, View]:
 def _with_rows_padded(plan: Plan, node: SegmentReduce) -> SegmentReduce:
     """Rows of odd width that are read many times are first copied into whole vectors. The target keeps its width."""
     wide = [number for number, source in enumerate(node.sources) if source.strides[-1]]
-    if (
-        node.rank != 2
-        or not wide
-        or lanes(node) > 1
-        or node.shape[1] < MIN_PADDED_COLUMNS
-        or node.target.strides[1] != 1
-    ):
+    are_tables = {node.rows[number] for number in wide} <= {"key", "neighbour"}
+    if node.rank != 2 or not (wide and are_tables) or lanes(node) > 1 or node.shape[1] < MIN_PADDED_COLUMNS:
         return node
     tables = [node.extents[numbered_name("source", number)] for number in wide]
     if sum(shape[0] for _, shape in tables) * plan.backend.thresholds.min_padded_reuse > node.shape[0]:

@@ -39,7 +39,7 @@ from restride.symbolic.tracer import largest
 UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors; of bytes, twice as many
 VECTOR_COLUMNS = 8  # where they can
 LEAST_ROW_FILL = 60  # percent
-LIGHT_BYTES = 1024
+LIGHT_BYTES = 1024  # of a row of a tile
 MIN_BLOCK_COLUMNS = 4  # of a transposed source; each block reads the sorted order again
 FIBERS_PER_TILE = 8  # where the index runs along the contiguous axis
 TOTALS_PER_ENTRY = 16  # bytes of partial totals
@@ -160,7 +160,7 @@ def segmented_reduce(
     if reducer.reduction == "write":
         start = tl.maximum(start, end - 1)
 
-    is_long = tl.max(end - start) >= CHUNK if levels else None
+    is_long = tl.max(end - start) >= CHUNK if levels else None  # most tiles need not look at the levels
     for level in tl.static_range(len(levels) + 1):
         if is_long if level else True:
             if level > 0:  # the whole chunks that the level below skipped

@@ -1,4 +1,4 @@
-"""`block_sort_ids`: puts ids roughly in order, in one launch, so that a table is passed over once and stays in the cache.
+"""`block_sort_ids`: puts ids roughly in order, in one launch, so that the rows which they name share the cache.
 
 It sorts each group of ids on chip, and deals the groups out in turn, a few ids at a time. Dealt in twos, the groups
 [9, 1, 7, 3] and [2, 8, 0, 6] become [1, 3], [0, 2], [7, 9], [6, 8].

@@ -126,11 +126,11 @@ def radix_place(
         counters = destinations + (WORD << BITS)
         staged_keys, staged_entries = counters, counters + tile.height * KEY_BYTES
         lane, own_counters = (thread % 32).to(tl.uint32), thread // 32 << BITS
-        own_keys, own_entries = (), ()
+        own_keys, own_entries = [], []
         for turn in tl.static_range(DEPTH):
             row = first + thread // 32 * (32 * DEPTH) + thread % 32 + turn * 32
-            own_keys += (tl.load(keys + row, mask=row < tile.row_count, other=-1),)
-            own_entries += (row.to(tl.int32) if entries is None else tl.load(entries + row, mask=row < tile.row_count),)
+            own_keys += [tl.load(keys + row, mask=row < tile.row_count, other=-1)]
+            own_entries += [row.to(tl.int32) if entries is None else tl.load(entries + row, mask=row < tile.row_count)]
         digit = tl.arange(0, 1 << BITS if 1 << BITS > THREADS else THREADS)  # so that no two threads have the same
         at, is_digit = tile.number * radix + digit, digit < radix
         start = tl.load(ends + (at - 1), mask=is_digit & (digit > 0), other=0)
@@ -139,7 +139,7 @@ def radix_place(
         store_shared(counters, every, 0 * every)
         tl.debug_barrier()
 
-        ranks = ()
+        ranks = []
         for turn in tl.static_range(DEPTH):
             own_digit = ((own_keys[turn] >> shift) & (radix - 1)).to(tl.int32)
             peers = equal_lanes(own_digit, thread >= 0, BITS)
@@ -147,7 +147,7 @@ def radix_place(
             sync_warp()
             store_shared(counters, own_counters + own_digit, rank + 1, peers >> lane == 1)
             sync_warp()
-            ranks += (rank,)
+            ranks += [rank]
         tl.debug_barrier()
 
         store_shared(destinations, digit, destination, is_digit)
@@ -157,10 +157,10 @@ def radix_place(
             store_shared(counters, counter, start, is_digit)
             start += length
         tl.debug_barrier()
-        places = ()
+        places = []
         for turn in tl.static_range(DEPTH):
             own_digit = ((own_keys[turn] >> shift) & (radix - 1)).to(tl.int32)
-            places += (load_shared(counters, own_counters + own_digit, tl.int32) + ranks[turn],)
+            places += [load_shared(counters, own_counters + own_digit, tl.int32) + ranks[turn]]
         tl.debug_barrier()
         for turn in tl.static_range(DEPTH):
             store_shared(staged_keys, places[turn], own_keys[turn])
