@@ -19,6 +19,7 @@ from test_faults import forked
 
 import restride
 from restride.backends import shipped
+from restride.codegen import ptx_twins
 from restride.integrations import registration
 from restride.runtime import building, code_cache, fast_path, files, loader, workers
 
@@ -177,9 +178,9 @@ def launches(entry):
 
 
 def test_a_worker_gets_every_function_that_a_kernel_leads_to():
-    """They all go into one module there."""
+    """They all go into one module there. The interpreter's twins never do."""
     jitted = {}
-    for path in Path(restride.__file__).parent.rglob("*.py"):
+    for path in set(Path(restride.__file__).parent.rglob("*.py")) - {Path(ptx_twins.__file__)}:
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.FunctionDef) and "triton.jit" in map(ast.unparse, node.decorator_list):
                 assert jitted.setdefault(node.name, path) == path

@@ -11,7 +11,7 @@ from test_skew import SKEWS
 import restride
 
 ORDERS = SKEWS | {"ascending": lambda bound, count: torch.arange(count, device=DEVICE) * bound // count}
-SMALL, LARGE = (TABLES, 330, 2), pytest.param({}, 3000, 600, marks=pytest.mark.gpu)
+SMALL, LARGE = (TABLES, 330, 2), pytest.param({}, 3000, 750, marks=pytest.mark.gpu)
 SIZES = pytest.mark.parametrize(("limits", "length", "fibers"), [SMALL, LARGE], ids=["small", "large"])
 
 

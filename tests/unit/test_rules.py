@@ -95,10 +95,13 @@ def test_only_rows_that_fit_no_vectors_are_packed(width, schedule):
     assert last(torch.index_select, meta(9999, width, dtype=BF16), 1, meta(width, dtype=I64)).name == schedule
 
 
-@pytest.mark.parametrize(("groups", "width", "sorts"), [(10**5, 32, False), (10**5, 40, True), (10**6, 32, True)])
-def test_entries_keep_their_own_order_beside_short_cached_rows(groups, width, sorts):
-    step = last(restride.scatter_softmax, meta(10**7, width), meta(10**7, dtype=I64), 0, groups)
-    assert step.name == "edge_map" and ("order" in step.arguments) == sorts
+@pytest.mark.parametrize(("nodes", "width", "sorts"), [(10**5, 64, False), (10**5, 72, True), (10**6, 64, True)])
+def test_edges_keep_their_own_order_beside_short_cached_rows(nodes, width, sorts):
+    def gradient(x, index, weight):
+        return torch.autograd.grad(restride.gather_reduce(x, index, index, nodes, weight), weight, x)
+
+    step = last(gradient, meta(nodes, width), meta(10**7, dtype=I64), meta(10**7).requires_grad_())
+    assert step.name == "edge_dot" and ("order" in step.arguments) == sorts
 
 
 @pytest.mark.parametrize(("shared", "schedule"), [(True, "tiled_transpose"), (False, "flat_move")])

@@ -24,7 +24,7 @@ Route = Literal["left", "widened", "served"]
 ATOMIC, CACHED_ATOMIC, LEAST_ATOMIC = 12, 8, 90  # an element; one of a result that the cache holds; a row, at least
 QUEUED = 7500  # an atomic that waits for the one before it, on the same sector
 CALL, ENTRY, KEY = 100 * MIB, 120, 250  # a node's launches, and its bookkeeping for each entry and each key
-SORT, SORTED_ENTRY = 250 * MIB, 240
+SORT, SORTED_ENTRY = 250 * MIB, 130
 PYTHON = 4  # times the fixed costs, where there is no fast path
 CACHED, REREAD = 0.4, 0.2  # what a row costs from the cache, and one that the entry before has just read
 NARROW_BYTES = 64  # for each entry, that a node may add to the graph's memory; or else half of its terms
@@ -142,7 +142,8 @@ class Costs:
         return CALL * self._host + self._count(fusion) * (ENTRY + rows) + stored + written
 
     def _sort(self, fusion: Fusion) -> int:
-        return SORT * self._host + SORTED_ENTRY * self._count(fusion)
+        each = SORTED_ENTRY * (1 if self._backend.toolchain.inline_ptx else 2)
+        return SORT * self._host + each * self._count(fusion)
 
     def _row(self, fusion: Fusion, operand: Operand, in_order: bool) -> float:
         """What reading it costs each entry."""
