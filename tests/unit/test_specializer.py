@@ -29,6 +29,19 @@ def test_branches_and_loops_on_constants_are_folded_and_others_stay():
     assert specialized(source, parts=parts, SCALE=3, mask=None) == tail
 
 
+def test_a_condition_may_end_with_what_only_the_kernel_knows():
+    source = "if flags is not None and alarm > 0:\n    x = y"
+    assert (specialized(source, flags=Code("flags")), specialized(source, flags=None)) == (
+        "if alarm > 0:\n    x = y",
+        "",
+    )
+
+
+def test_a_list_of_tiles_is_a_variable_for_each():
+    source = "own = []\nfor n in tl.static_range(2):\n    own += [load(n)]\nx = own[1]"
+    assert specialized(source) == "own_of0, = (load(0),)\nown_of1, = (load(1),)\nx = own_of1"
+
+
 @pytest.mark.parametrize("source", ["x = a if b > 0 else c", "x = a and b", "return", "x = [a for a in b]"])
 def test_what_cannot_be_worked_out_is_named(source):
     with pytest.raises(NotImplementedError, match="`"):
@@ -43,5 +56,5 @@ def test_only_the_interpreter_gets_its_workarounds():
 
     on_gpu = list(sources(shipped("nvidia")))
     assert sum(".to(tl.bfloat16)" in source for source in on_gpu) > 10
-    assert not any("cast_by_bits" in source for source in on_gpu)
+    assert not any("cast_by_bits" in source or "ptx_twins" in source for source in on_gpu)
     assert any("cast_by_bits" in source for source in sources(shipped("nvidia").updated(device_type="cpu")))

@@ -181,8 +181,11 @@ class Specializer:
                 return base[self._value(place)]
             case ast.IfExp(test, chosen, otherwise):
                 return self._value(chosen if self._constant(test) else otherwise)
-            case ast.BoolOp(operation, operands):
-                return (all if isinstance(operation, ast.And) else any)(map(self._constant, operands))
+            case ast.BoolOp(operation, [*constants, last]):
+                decisive = isinstance(operation, ast.Or)
+                if any(bool(self._constant(one)) == decisive for one in constants):
+                    return decisive
+                return value if isinstance(value := self._value(last), Code) else bool(value)
             case ast.BinOp(left, operation, right) | ast.Compare(left, [operation], [right]):
                 (sign, apply), values = OPERATORS[type(operation)], (self._value(left), self._value(right))
                 is_known = sign.startswith("is") or not any(isinstance(value, Code) for value in values)

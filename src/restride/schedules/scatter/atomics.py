@@ -139,11 +139,10 @@ def atomic_scatter(
     values = terms.load(row, column, wanted, at=entry, streaming=STREAMING)
     place = target.at(ids).offset(row)
     pointers = target + place
-    if flags is not None:  # noqa: SIM102, since only the outer test is a constant
-        if tl.max(alarms) > 0:
-            entry_number = None if tile.axis == tile.rank - 1 else tile.coordinate(tile.axis, row)
-            moved, diverted = private_place(place, live, row, entry_number, drawn, copies, SAMPLES, LINE, COPY)
-            pointers = tl.where(diverted, private + moved, pointers)
+    if flags is not None and tl.max(alarms) > 0:
+        entry_number = None if tile.axis == tile.rank - 1 else tile.coordinate(tile.axis, row)
+        moved, diverted = private_place(place, live, row, entry_number, drawn, copies, SAMPLES, LINE, COPY)
+        pointers = tl.where(diverted, private + moved, pointers)
     if column is not None:
         pointers = tl.multiple_of(pointers + column, [VECTOR, VECTOR])
     reducer.atomic(pointers, values, tile.within(live, column))

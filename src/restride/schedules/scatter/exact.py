@@ -106,11 +106,10 @@ def exact_scatter(
     ids, valid = index.load(row)
     level, amount = as_integers(terms.load(row, None, inside), STEP, (POWERS - 1) // STEP + 1)
     place, live = target.at(ids).offset(row), inside & valid
-    if flags is not None:  # noqa: SIM102, since only the outer test is a constant
-        if tl.max(alarms) > 0:
-            entry = None if tile.axis == tile.rank - 1 else tile.coordinate(tile.axis, row)
-            moved, diverted = private_place(place, live, row, entry, drawn, copies, SAMPLES, LINE, COPY)
-            place = tl.where(diverted, private_start + moved, place)
+    if flags is not None and tl.max(alarms) > 0:
+        entry = None if tile.axis == tile.rank - 1 else tile.coordinate(tile.axis, row)
+        moved, diverted = private_place(place, live, row, entry, drawn, copies, SAMPLES, LINE, COPY)
+        place = tl.where(diverted, private_start + moved, place)
     tl.atomic_add(cells + (level.to(tile.offset_type) * plane + place), amount, mask=live, sem="relaxed")
 
 

@@ -47,10 +47,9 @@ def scatter_store(
     ids, valid = index.load(row, column)
     values = terms.load(row, column, tile.within(inside, column))
     live = inside & valid
-    if flags is not None:  # noqa: SIM102, since only the outer test is a constant
-        if tl.max(alarms) > 0:
-            # A bin that was drawn is left to the entry that drew it first.
-            key = bins.at(ids).offset(row, column)
-            first = find(drawn, key, SAMPLES)
-            live &= (tl.load(drawn + first) != key) | (tl.load(winners + first) == entries.offset(row, column))
+    if flags is not None and tl.max(alarms) > 0:
+        # A bin that was drawn is left to the entry that drew it first.
+        key = bins.at(ids).offset(row, column)
+        first = find(drawn, key, SAMPLES)
+        live &= (tl.load(drawn + first) != key) | (tl.load(winners + first) == entries.offset(row, column))
     target.at(ids).store(row, column, values, tile.within(live, column))

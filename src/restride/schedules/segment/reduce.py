@@ -162,7 +162,7 @@ def segmented_reduce(
 
     is_long = tl.max(end - start) >= CHUNK if levels else None  # most tiles need not look at the levels
     for level in tl.static_range(len(levels) + 1):
-        if is_long if level else True:
+        if level == 0 or is_long:
             if level > 0:  # the whole chunks that the level below skipped
                 start, end = tl.cdiv(start, CHUNK), end // CHUNK
                 if not CHAINS:

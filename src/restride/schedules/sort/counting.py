@@ -71,8 +71,8 @@ def radix_count(
     BYTES: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:
-    """Rows past the end have the highest digit, here and in `radix_place`."""
-    if True if numbering is not None else tl.load(is_unsorted) != 0:
+    """With a `numbering` it is the first pass. Rows past the end have the highest digit, as in `radix_place`."""
+    if numbering is not None or tl.load(is_unsorted) != 0:
         row, digit, counters = tile.rows(numbering is not None), tl.arange(0, 1 << BITS), reserve(stand_in, BYTES)
         inside = tile.has_row(row)
         store_shared(counters, digit, 0 * digit)
@@ -169,10 +169,8 @@ def radix_place(
 
         for done in range(0, tile.height, MOVED):
             place = done + tl.arange(0, MOVED)
-            key, entry = (
-                load_shared(staged_keys, place, keys.dtype.element_ty),
-                load_shared(staged_entries, place, tl.int32),
-            )
+            key = load_shared(staged_keys, place, keys.dtype.element_ty)
+            entry = load_shared(staged_entries, place, tl.int32)
             position = load_shared(destinations, ((key >> shift) & (radix - 1)).to(tl.int32), tl.int32) + place
             tl.store(moved[0] + position, key, mask=first + place < tile.row_count)
             tl.store(moved[1] + position, entry, mask=first + place < tile.row_count)
