@@ -115,9 +115,9 @@ def test_a_sum_that_must_repeat_keeps_its_bits(dtype):
 def test_an_exact_sum_keeps_its_bits_in_parts():
     base, index, source = rand(100), ids(100, 400), rand(400)
     with profile(**IN_SCRATCH), served("flat_move+exact_scatter+round_exact"):
-        want = restride.index_put(base, [index], source, True)
-        with room_for(8192) as asked:
-            assert_same(restride.index_put(base, [index], source, True), want)
+        with room_for(8192) as asked:  # first, since the fast path would not ask
+            got = restride.index_put(base, [index], source, True)
+        assert_same(got, restride.index_put(base, [index], source, True))
     assert asked[0] > 8192 >= asked[-1]
 
 

@@ -16,7 +16,7 @@ from restride.ir.arithmetic import ceil_div
 ENTRIES = CATALOGUE | {"broadcast": CATALOGUE["broadcast"]._replace(build=lambda r, i: (r(3, 1024), (5, 1)))}
 # Other entries cover their own schedules.
 REPLANNED = {"blocked_two_indices": "flat_move", "sorted_ids_two_indices": "row_gather"}
-REPLANNED |= {"batched_vectors": "strided_concat"}
+REPLANNED |= {"batched_vectors": "strided_concat", "table_of_copies": "atomic_scatter"}
 SPAN, ROOM = 4 * 2**31, 1 << 16  # bytes: to reach across, and for one operand's row
 PERIOD = 64 * ROOM  # all rows of an operand start at the same place in this, so that none lands on another's
 MOST_ROWS = 1024  # each may add a period to the span

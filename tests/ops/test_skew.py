@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue import BLOCK_SORT, QUEUED, SORTED
+from catalogue import BLOCK_SORT, NO_PTX, QUEUED, SORTED
 from harness import DEVICE, assert_same, assert_sum, check_sum, check_write, exact, ids, profile, rand, served
 
 import restride
@@ -189,10 +189,12 @@ def test_lines_of_every_length(index_type, length, skew):
         rand(lines, length),
     )
     torch.use_deterministic_algorithms(True)
-    check_sum(
-        partial(torch.scatter_reduce, include_self=False), base, 1, index, source, "mean", schedule="fiber_sort_scatter"
-    )
-    check_write(torch.scatter, base, 1, index, source, schedule="fiber_sort_scatter", last_wins=True)
+    mean = partial(torch.scatter_reduce, include_self=False)
+    with profile(**NO_PTX):
+        check_sum(mean, base, 1, index, source, "mean", schedule="fiber_sort_scatter")
+        check_write(torch.scatter, base, 1, index, source, schedule="fiber_sort_scatter", last_wins=True)
+    check_sum(mean, base, 1, index, source, "mean")  # most of them in tables
+    check_write(torch.scatter, base, 1, index, source, last_wins=True)
 
 
 def test_one_plan_serves_any_ids():

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from catalogue import TABLES
-from harness import DEVICE, assert_same, check_sum, check_write, logged, profile, rand
+from harness import DEVICE, assert_same, check_sum, check_write, ids, logged, profile, rand
 from test_skew import SKEWS
 
 import restride
@@ -30,6 +30,14 @@ def test_bins_within_each_row(reduce, bins, order, limits, length, fibers):
     index = ORDERS[order](bins, fibers * length).view(fibers, length)
     function = partial(torch.scatter_reduce, reduce=reduce, include_self=reduce == "sum")
     in_tables(partial(check_sum, terms=length), function, rand(fibers, bins), 1, index, rand(fibers, length), **limits)
+
+
+@SIZES
+@pytest.mark.parametrize(("bins", "width"), [(4, 3), (300, 1)])
+def test_products(bins, width, limits, length, fibers):
+    count = length * fibers
+    factors = torch.where(ids(count, count, width) < 40, 2.0, torch.where(ids(2, count, width) == 0, 1.0, -1.0))
+    in_tables(check_sum, torch.index_reduce, rand(bins, width), 0, ids(bins, count), factors, "prod", **limits)
 
 
 @SIZES

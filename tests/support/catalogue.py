@@ -304,7 +304,7 @@ CATALOGUE = {
         "table_scatter", "scatter_reduce", elements(2, 100, 90, torch.float64, "mean"), TABLES, True, ALONE
     ),
     "table_of_rows": Entry(SPANS, "index_reduce", rows(6, 70, 72, BF16, "mean"), TABLES),
-    "table_of_narrow_rows": Entry(SPANS, "index_reduce", rows(4, 300, 3, F32, "prod"), TABLES, keyword=ALONE),
+    "table_of_narrow_rows": Entry(SPANS, "index_reduce", rows(4, 300, 3, F32, "amax"), TABLES, keyword=ALONE),
     "table_per_element": Entry(
         "table_scatter", "scatter_add", lambda r, i: (r(9, 40), 0, i(9, 30, 40), r(30, 40)), TABLES
     ),

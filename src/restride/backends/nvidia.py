@@ -1,4 +1,4 @@
-"""NVIDIA GPUs. The profile's default tile rules were measured on an H100."""
+"""NVIDIA GPUs. The profile's default tile rules were measured on an H100 or an H200."""
 
 import re
 from typing import Any

@@ -37,7 +37,7 @@ from restride.schedules.tiles import covering_width, fastest_axis, threads
 from restride.symbolic.tracer import largest
 
 UNALIGNED_COLUMNS = 4  # per thread, where rows cannot be read in vectors; of bytes, twice as many
-VECTOR_COLUMNS = 8  # where they can
+SHORT_COLUMNS = 8  # per thread, where they can, and one warp then takes a whole row
 LEAST_ROW_FILL = 60  # percent
 LIGHT_BYTES = 1024  # of a row of a tile
 MIN_BLOCK_COLUMNS = 4  # of a transposed source; each block reads the sorted order again
@@ -102,7 +102,11 @@ def _tiling(node: ScatterReduce, backend: Backend) -> Tiling:
     if not columns:
         return Tiling(entries, columns, threads(backend, rule), 1, rule.warps)
     # One tile for a whole row does better than several, even if many of its lanes idle.
-    per_thread = VECTOR_COLUMNS if count > 1 and count * size >= WIDEST_WORD else UNALIGNED_COLUMNS
+    has_vectors, is_short = (
+        count > 1 and count * size >= WIDEST_WORD,
+        node.count(columns) <= SHORT_COLUMNS * backend.warp_size,
+    )
+    per_thread = SHORT_COLUMNS if has_vectors and is_short else UNALIGNED_COLUMNS
     per_warp = backend.warp_size * max(per_thread, count, WIDEST_WORD // size)
     width = covering_width(node.count(columns), per_warp * rule.warps, 2 * per_warp * rule.warps, LEAST_ROW_FILL)
     # With few entries to a short row, starting programs is the limit.
