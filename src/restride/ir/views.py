@@ -84,6 +84,10 @@ class Segments(NamedTuple):
     def arrays(self) -> dict[str, View]:
         return {name: view for name, view in self._asdict().items() if view and view.slot != ZEROS}
 
+    def unsorted(self, ids: View) -> "Segments":
+        """The entries as they lie, with their `ids` for keys. The offsets still tell each key's count."""
+        return self._replace(keys=ids.strided(()), order=None)
+
 
 class Window(NamedTuple):
     """Where the source's axis lies on an axis of the node, and what is seen past its ends."""

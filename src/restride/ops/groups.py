@@ -57,7 +57,7 @@ def formula(out: None, kept: Operand, own: Sequence[Operand], shared: Sequence[O
     """The result is laid out as the first of the entries' `own` tensors. Entries are taken as they lie, unsorted."""
     result, entries = result_like(None, own[0]), kept_entries(kept, own[0].shape)
     assert entries.segments
-    entries.segments = entries.segments._replace(keys=kept.array().strided(()), order=None)
+    entries.segments = entries.segments.unsorted(kept.array())
     maths = Maths(accumulator(result.array().dtype))
     reads = [*(entries.read(one, "entry") for one in own), *(entries.read(one, "key") for one in shared)]
     return Lowering(result, [entries.mapped(result, FORMULAS[name](maths, *reads))])

@@ -30,8 +30,7 @@ def most_arguments(backend: Backend) -> int:
 
 def wants_table(node: Concat, backend: Backend) -> bool:
     """Choosing among arguments costs the same for any unit, so a large call of small ones affords half as many."""
-    is_large = node.rows * node.width >= backend.thresholds.min_stack_bytes
-    is_dear = is_large and unit_of(node, SHORT_WORD) < SHORT_WORD
+    is_dear = _is_large(node, backend) and unit_of(node, SHORT_WORD) < SHORT_WORD
     return backend.pointer_tables and node.inputs > most_arguments(backend) // (2 if is_dear else 1)
 
 
@@ -43,8 +42,11 @@ def unit_of(node: Concat, *wider: int) -> int:
 
 def is_large_stack(node: Concat, unit: int, backend: Backend) -> bool:
     """Of pieces that are one unit wide. Nothing in it is ragged, and it repays a kernel of its own."""
-    is_large = node.rows * node.width >= backend.thresholds.min_stack_bytes
-    return is_large and node.min_width == unit and node.width == unit * node.inputs
+    return _is_large(node, backend) and node.min_width == unit and node.width == unit * node.inputs
+
+
+def _is_large(node: Concat, backend: Backend) -> bool:
+    return node.rows * node.width >= backend.thresholds.min_stack_bytes
 
 
 def in_words(view: View, unit: int) -> View:

@@ -14,15 +14,22 @@ from restride.codegen import Array, Coordinates, Ids, Reducer, Step, Terms, kern
 from restride.codegen.helpers import as_bits, from_ordered, load_per_row
 from restride.ir.arithmetic import INT32_LIMIT, power_dividing
 from restride.ir.dtypes import INT32, INT64, DType, accumulator, word
-from restride.ir.nodes import Computed, Fill, Output, ScatterReduce
+from restride.ir.nodes import Fill, Output, ScatterReduce
 from restride.ir.reduction import EXTREMES, SUM, Update, identity_bits
-from restride.ir.simplify import lanes, simplify
-from restride.ir.terms import Read, Scalar
+from restride.ir.simplify import lanes
+from restride.ir.terms import Scalar
 from restride.ir.views import VECTOR_BYTES, View
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.block_sort import block_sort_step
-from restride.schedules.scatter.entries import entry_axes, in_place, max_collisions, numbering, streams_source
+from restride.schedules.scatter.entries import (
+    entry_axes,
+    from_totals,
+    in_place,
+    max_collisions,
+    numbering,
+    streams_source,
+)
 from restride.schedules.scatter.hot_lines import private_place, with_private_bins
 from restride.schedules.scatter.tiled_atomics import tiled_atomics_step
 from restride.schedules.scatter.unordered import in_streams, unordered_tiling
@@ -61,7 +68,7 @@ def plan_atomics(plan: Plan, node: ScatterReduce) -> None:
         ones = replace(node.along(axes), sources=(), scalars=(1,)).with_outputs(term=Scalar(0))
         counts = _in_scratch(plan, ones, INT32 if max_collisions(node) < INT32_LIMIT else INT64, SUM)
         sources.append(counts.strided(numbering(node, axes)))
-    result = simplify(Computed(node.target_shape, node.with_outputs(term=Read(0)).outputs, tuple(sources)))
+    result = from_totals(node, *sources)
     # In place only what the ids name is stored, so a vector must be named as a whole.
     together = 1 if node.rank - 1 in entry_axes(node) else power_dividing(VECTOR_BYTES, node.shape[-1])
     tiled = flat(result, plan.backend, max_lanes=VECTOR_BYTES if node.base else together, peeled=True)

@@ -15,9 +15,10 @@ from math import prod
 
 from restride.backends.profile import Backend
 from restride.ir.arithmetic import dense_strides
-from restride.ir.nodes import Copy, Indexed, OverSegments, ScatterReduce
-from restride.ir.simplify import lanes
-from restride.ir.views import VECTOR_BYTES, Segments
+from restride.ir.nodes import Computed, Copy, Indexed, OverSegments, ScatterReduce
+from restride.ir.simplify import lanes, simplify
+from restride.ir.terms import Read
+from restride.ir.views import VECTOR_BYTES, Segments, View
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
 from restride.schedules.sort import plan_sort
@@ -82,6 +83,11 @@ def in_place(plan: Plan, node: ScatterReduce) -> ScatterReduce:
         if output.base:
             plan_move(plan, Copy(node.target_shape, output.target, output.base))
     return node.with_outputs(base=None)
+
+
+def from_totals(node: ScatterReduce, *totals: View) -> Computed:
+    """The pass over the target that ends a schedule whose totals, and then any counts, are in scratch."""
+    return simplify(Computed(node.target_shape, node.with_outputs(term=Read(0)).outputs, totals))
 
 
 def streams_source(node: ScatterReduce, backend: Backend) -> bool:

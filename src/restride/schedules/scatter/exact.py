@@ -15,18 +15,13 @@ from restride.backends.profile import Backend
 from restride.codegen import Array, Coordinates, Ids, Reducer, Step, Terms, kernel
 from restride.ir.arithmetic import ceil_div
 from restride.ir.dtypes import FLOAT32, INT64, accumulator
-from restride.ir.nodes import Computed, Fill, Output, ScatterReduce
+from restride.ir.nodes import Fill, Output, ScatterReduce
 from restride.ir.reduction import SUM
-from restride.ir.simplify import simplify
 from restride.ir.terms import Read
 from restride.schedules.moves import plan_move
 from restride.schedules.plan import Plan
-from restride.schedules.scatter.entries import entry_axes, feature_axes, max_collisions, numbering
-from restride.schedules.scatter.hot_lines import (
-    around_private_bins,
-    private_length,
-    private_place,
-)
+from restride.schedules.scatter.entries import entry_axes, feature_axes, from_totals, max_collisions, numbering
+from restride.schedules.scatter.hot_lines import around_private_bins, private_length, private_place
 from restride.schedules.scatter.unordered import in_streams
 from restride.schedules.tiles import flat_scalars
 
@@ -43,13 +38,13 @@ def takes_exact_sums(node: ScatterReduce, backend: Backend) -> bool:
     if not (backend.float64 and INT64.name in backend.atomic_types and (step := _step(node))):
         return False
     cells = prod(node.target_shape) * _planes(step) * INT64.size
-    return node.count(feature_axes(node)) <= MAX_FEATURES and cells <= CELL_BYTES_PER_ENTRY * node.count(
-        entry_axes(node)
-    )
+    room = CELL_BYTES_PER_ENTRY * node.count(entry_axes(node))
+    return node.count(feature_axes(node)) <= MAX_FEATURES and cells <= room
 
 
 def plan_exact_sums(plan: Plan, node: ScatterReduce) -> None:
     backend, step, strides = plan.backend, _step(node), numbering(node, range(node.rank))
+    # The first plane of `cells`, whose length depends on it: it takes no room, so `cells` must be the next scratch.
     first, planes = plan.scratch(INT64, 0, strides), _planes(step)
     summed = replace(node, outputs=(Output(first, Read(0), SUM),), scalars=())
     tiling = flat_scalars(node.rank, backend, backend.tiles.scatters)
@@ -65,7 +60,7 @@ def plan_exact_sums(plan: Plan, node: ScatterReduce) -> None:
     if private:
         main = steps[0].given(private_start=elements)
         steps = around_private_bins(plan, summed, main, cells.advanced(elements), planes, plane)
-    result = simplify(Computed(node.target_shape, node.with_outputs(term=Read(0)).outputs, (first,)))
+    result = from_totals(node, first)
     rule = backend.scalars._replace(depth=ROUNDED_DEPTH)
     rounding = Step(round_exact, result, flat_scalars(result.rank, backend, rule), reach=planes * plane)
     plan.steps += *steps, rounding.given(plane=plane, STEP=step)

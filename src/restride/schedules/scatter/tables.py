@@ -22,12 +22,11 @@ from restride.codegen.helpers import as_bits, load_down, pick
 from restride.codegen.ptx import count_bits, equal_lanes, highest_bit, load_shared, reserve, store_shared, sync_warp
 from restride.ir.arithmetic import ceil_div, power_above, power_below
 from restride.ir.dtypes import INT32, accumulator
-from restride.ir.nodes import Computed, ScatterReduce
-from restride.ir.simplify import lanes, simplify
-from restride.ir.terms import Read
+from restride.ir.nodes import ScatterReduce
+from restride.ir.simplify import lanes
 from restride.schedules.plan import Plan
 from restride.schedules.scatter.atomics import needs_scratch
-from restride.schedules.scatter.entries import MANY_TO_ONE, max_collisions, numbering
+from restride.schedules.scatter.entries import MANY_TO_ONE, from_totals, max_collisions, numbering
 from restride.schedules.sort.bitonic import MAX_ENTRIES
 from restride.schedules.tiles import covering_width
 from restride.symbolic.tracer import largest, smallest
@@ -128,7 +127,7 @@ def plan_tables(plan: Plan, node: ScatterReduce, tables: Tables) -> None:
         return
     stride, strides = prod(node.target_shape), numbering(node, range(node.rank))
     partials = tuple(plan.scratch(one, spans * stride, strides) for one in (dtype, INT32)[: 1 + _needs_counts(node)])
-    merged = simplify(Computed(node.target_shape, node.with_outputs(term=Read(0)).outputs, partials))
+    merged = from_totals(node, *partials)
     at_once = next((one for one in MERGED_AT_ONCE if spans <= 4 * one), MERGED_AT_ONCE[-1])
     merging = Tiling(tuple(range(merged.rank)), (), MERGING_TILE // at_once, 1, MERGING_WARPS, vector_rows="none")
     merge = Step(merge_tables, merged, merging).given(spans=spans, stride=stride, AT_ONCE=at_once)

@@ -19,14 +19,14 @@ from restride.schedules.plan import Plan
 from restride.schedules.segment.gathered import sorted_arrays
 from restride.schedules.tiles import threads
 
-MAX_LIGHT_LINES = 2
+MAX_LIGHT_LINES = 2  # cache lines that an entry may read by key, and still be taken as it lies
 
 
 def plan_edge_map(plan: Plan, node: EdgeMap) -> None:
     """A warp takes a row at a time, so that adding one up needs no shared memory."""
     node, backend = simplify(node), plan.backend
     if node.segments and node.segments.order and _has_light_keys(node, backend):
-        node = replace(node, segments=node.segments._replace(keys=node.indices[0].view.strided(()), order=None))
+        node = replace(node, segments=node.segments.unsorted(node.indices[0].view))
     rule, features = backend.rows, tuple(range(1, node.rank))
     summed = tuple(axis for axis in features if not node.target.strides[axis])
     columns = summed or features[-1:]

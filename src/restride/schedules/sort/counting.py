@@ -38,9 +38,9 @@ def plan_counting_sort(plan: Plan, unsorted: Keys, into: Segments | None) -> tup
     scan = scan.given(descents=plan.scratch(INT32, tiles), is_unsorted=plan.scratch(INT32, 1))
     buffers = buffers_of(plan, unsorted, passes, into)
 
-    counting = {**scan.arguments, **plan.shared_memory(WORD << bits), "BITS": bits, "THREADS": threads}
+    counting = {**scan.arguments, **plan.shared_memory(WORD << bits), "BITS": bits}
     staging = max(warps * WORD << bits, height * (size + WORD))  # the counters are done with by then
-    place = over_array(radix_place, count, height, warps).given(**counting, KEY_BYTES=size)
+    place = over_array(radix_place, count, height, warps).given(**counting, THREADS=threads, KEY_BYTES=size)
     place = place.given(**plan.shared_memory((WORD << bits) + staging), MOVED=min(height, threads * SHALLOW_DEPTH))
     tiling = Tiling(tuple(range(unsorted.entries.rank)), (), height, 1, warps, peeled=True)
     plan.steps += (
