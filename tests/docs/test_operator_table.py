@@ -175,7 +175,7 @@ EMPTY = {
     "im2col": lambda n: F.unfold(rand(n, 1, 3, 3), 2),
 }
 OF_OTHER_BACK_ENDS = ("row_loop_gather", "tiled_gather", "tiled_atomic_scatter", "persistent_move")
-STEPS = {"block_sort_ids": "", "mask_count": "", "mask_scan": ""}
+STEPS = {"block_sort_ids": "", "mask_count": "", "mask_scan": "", "realigned_transpose": "tiled_transpose"}
 STEPS |= dict.fromkeys(("check_offsets", "segment_keys", "permute_ids"), "")
 
 

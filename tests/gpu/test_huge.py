@@ -159,7 +159,8 @@ HUGE = {
         lambda m: (m.rows(512, dtype=I64)[:, :256], 0, m.ids(count(512), 2 * count(512))),
     ),
     "broadcast": Huge("broadcast_copy", torch.Tensor.repeat, lambda m: (m.values(count(1024), 4096, dtype=U8), (2, 1))),
-    "transposing": Huge("tiled_transpose", torch.Tensor.contiguous, lambda m: (m.rows(4096, dtype=U8).T,)),
+    "realigned": Huge("realigned_transpose", torch.Tensor.contiguous, lambda m: (m.rows(4095, dtype=U8).T,)),
+    "transposing": Huge("tiled_transpose", torch.Tensor.contiguous, lambda m: (m.rows(4096).T,)),
     "unaligned": Huge("unaligned_move", F.pad, lambda m: (m.rows(111, 111), (1, 2, 2, 1), "reflect"), in_parts),
     "shared_memory": Huge("shared_memory_gather", torch.gather, lambda m: m.by_element(4096, U8)[:3], in_parts),
     "packed_lookups": Huge("packed_gather", select, lambda m: (m.rows(3001), 1, m.ids(3001, 3001)), in_parts),
@@ -215,6 +216,11 @@ HUGE = {
         lambda m: (m.values(2**24, 2, dtype=F32), 0, m.ids(2**24, 2**28), m.values(2**28, 9, dtype=F32)[:, :2]),
         entries_in_parts,
         deterministic=True,
+    ),
+    "logarithms": Huge(
+        "log_scatter+round_product",
+        lambda *arguments: torch.index_reduce(*arguments, "prod"),
+        lambda m: (m.values(2**25, 2, dtype=F32), 0, m.ids(2**25, 2**26), m.values(2**26, 33, dtype=F32)[:, :2]),
     ),
     "pairwise": Huge("pairwise_scatter", scatter_add, lambda m: m.by_element(8), in_parts),
     "index_scan": Huge(

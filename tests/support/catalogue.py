@@ -148,6 +148,7 @@ CATALOGUE = {
     "packed_lookups": Entry(
         "packed_gather", "index_select", lambda r, i: (r(11, 131, dtype=BF16), 1, i(131, 150)), {"busy_programs": 1}
     ),
+    "realigned": Entry("realigned_transpose", "clone", lambda r, i: (r(2, 163, 245, dtype=U8).mT,), keyword=CONTIGUOUS),
     "shared_memory_outer_axis": Entry(
         "shared_memory_gather", "gather", lambda r, i: (r(2, 40, 70), 1, i(40, 2, 90, 70))
     ),
@@ -179,10 +180,10 @@ CATALOGUE = {
         "tiled_transpose", "clone", lambda r, i: (r(70, 90, 3, dtype=U8).transpose(0, 1),), keyword=CONTIGUOUS
     ),
     "transposing_ragged": Entry(
-        "tiled_transpose", "clone", lambda r, i: (r(461, 233, dtype=U8).T,), keyword=CONTIGUOUS
+        "tiled_transpose", "clone", lambda r, i: (r(461, 233, dtype=U8).T,), NO_PTX, keyword=CONTIGUOUS
     ),
     "transposing_across_planes": Entry(
-        "tiled_transpose", "clone", lambda r, i: (r(3, 250, 65, dtype=U8).mT,), keyword=CONTIGUOUS
+        "tiled_transpose", "clone", lambda r, i: (r(3, 250, 65, dtype=U8).mT,), NO_PTX, keyword=CONTIGUOUS
     ),
     "unaligned": Entry(
         "unaligned_move", "pad", lambda r, i: (r(11, 20, 43, dtype=BF16), (1, 2, -1, 2), "constant", 1.5)
@@ -317,6 +318,16 @@ CATALOGUE = {
         "flat_move+sample_hot_lines+exact_scatter+merge_private_bins+round_exact",
         "index_put",
         lambda r, i: (r(20), [i(20, 100)], r(100), True),
+        IN_SCRATCH | QUEUED,
+        True,
+    ),
+    "logarithms": Entry(
+        "flat_move+log_scatter+round_product", "index_reduce", rows(9, 40, 3, BF16, "prod"), IN_SCRATCH
+    ),
+    "logarithms_private_bins": Entry(
+        "flat_move+sample_hot_lines+log_scatter+merge_private_bins+round_product",
+        "index_reduce",
+        rows(20, 60, 2, F32, "prod"),
         IN_SCRATCH | QUEUED,
         True,
     ),

@@ -16,7 +16,7 @@ VECTORISED = ["flat_vectors", "flat_gather_vectors", "rows", "blocked", "broadca
 VECTORISED += ["transposing_concat", "shared_memory_shared_index", "segments_dense", "segments_in_chunks"]
 VECTORISED += ["two_indices", "transposing_short_axes", "rolled_vectors", "padded_vectors", "packed_rows"]
 VECTORISED += ["unpacked_rows", "writes_rows", "fused_rows", "flat_concat_vectors"]
-WITH_PTX = {"radix_count", "radix_place", "table_scatter", "merge_tables", "packed_gather"}
+WITH_PTX = {"radix_count", "radix_place", "table_scatter", "merge_tables", "packed_gather", "realigned_transpose"}
 WITH_TABLES = {"batched_concat", "interleaved_concat", "strided_concat"}  # which find their divisors on the device
 CHECKED = ("masked_scatter", "repeat_interleave")  # beside those with an index
 OLD_TRITON = ROOT / ".venv/triton-3.0/bin/python"
@@ -128,6 +128,6 @@ def test_the_catalogue_reaches_every_schedule():
     source = "".join(path.read_text() for path in folder.rglob("*.py"))
     kernels, aliases = (
         re.findall(r"@kernel\ndef (\w+)", source),
-        re.findall(r'(?:move_step\(\s*|alias=)"(\w+)"', source),
+        re.findall(r'(?:move_step\(\s*|Encoding\(|alias=)"(\w+)"', source),
     )
-    assert {*kernels, *aliases} - {"fill", "copy", "gather", "stack"} == SCHEDULES
+    assert {*kernels, *aliases} - {"fill", "copy", "gather", "stack", "integer_scatter"} == SCHEDULES

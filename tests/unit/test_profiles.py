@@ -83,7 +83,7 @@ def test_kunlunxin_takes_four_inputs_to_a_launch():
 @pytest.mark.parametrize("name", SHIPPED)
 def test_only_profiles_with_a_recent_triton_get_the_sort_that_is_slow_to_compile(name):
     def tile(count):
-        launches = plan(name, torch.index_put, meta(5000, 8), (index(count),), meta(count, 8), True)
+        launches = plan(name, torch.index_put, meta(5000, 32), (index(count),), meta(count, 32), True)
         return max(launch.tiling.height for launch in launches if launch.name in ("radix_histogram", "radix_place"))
 
     assert (tile(40_000), tile(10**7)) == (1024, 4096 if name in ("nvidia", "amd") else 1024)

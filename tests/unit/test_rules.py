@@ -71,8 +71,10 @@ def test_a_fiber_is_sorted_only_where_that_pays(function, dtype, bound, length, 
         (8193, 10**8, 1, False, "block_sort_scatter"),
         (8193, 10**8, 1, True, "round_exact"),
         (10**6, 10**6, 1, True, "segmented_reduce"),  # too many cells
-        (10**5, 10**7, 2, True, "round_exact"),
-        (10**5, 10**7, 3, True, "segmented_reduce"),
+        (10**5, 10**7, 8, True, "round_exact"),
+        (10**5, 10**7, 9, True, "segmented_reduce"),
+        (10**6, 2**24, 4, True, "round_exact"),
+        (10**6, 10**8, 5, True, "segmented_reduce"),  # two sectors, of a plane that outgrows the cache
         (128, 10**6, 256, False, "merge_tables"),
         (129, 10**6, 256, False, "segmented_reduce"),
         (200, 10**7, 16, False, "merge_private_bins"),
@@ -93,6 +95,14 @@ def test_atomics_take_sorted_ids_only_far_past_the_cache(bins, width, sorts):
 @pytest.mark.parametrize(("width", "schedule"), [(3001, "packed_gather"), (3008, "shared_memory_gather")])
 def test_only_rows_that_fit_no_vectors_are_packed(width, schedule):
     assert last(torch.index_select, meta(9999, width, dtype=BF16), 1, meta(width, dtype=I64)).name == schedule
+
+
+@pytest.mark.parametrize(
+    ("shape", "schedule"),
+    [((999, 1001), "realigned_transpose"), ((1000, 1004), "tiled_transpose"), ((9999, 45), "tiled_transpose")],
+)
+def test_bytes_are_realigned_if_their_lines_are_odd_and_long(shape, schedule):
+    assert last(torch.Tensor.contiguous, meta(*shape, dtype=torch.uint8).T).name == schedule
 
 
 @pytest.mark.parametrize(("nodes", "width", "sorts"), [(10**5, 64, False), (10**5, 72, True), (10**6, 64, True)])

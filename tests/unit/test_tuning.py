@@ -127,7 +127,8 @@ def test_every_tile_that_a_file_may_hold_can_be_planned_with(name):
         for entry in (CATALOGUE | FULL_SIZE).values():
             tuned = backend.updated(**dict.fromkeys(tuning.TILES, tile) | entry.limits)
             for launch in steps_of(entry.function, entry.arguments(device="meta"), tuned, entry.deterministic):
-                assert all(side > 0 and side.bit_count() == 1 for side in launch.tiling[2:5])
+                if launch.name != "realigned_transpose":  # whose tile is its own, and smaller than what it stages
+                    assert all(side > 0 and side.bit_count() == 1 for side in launch.tiling[2:5])
 
 
 @pytest.mark.parametrize("rule", tuning.TILES)

@@ -175,6 +175,9 @@ class Array:
     def pointers(self, row: Value, column: Value = None) -> Value:
         return f"{self._name} + {self.offset(row, column)}"
 
+    def stride(self, axis: int) -> Value:
+        return f"{self._name}_stride{axis}" if (known := self._access.strides[axis]) is None else known
+
     def spans_columns(self) -> bool:
         return any(self._access.strides[axis] != 0 for axis in self._tiling.columns)
 

@@ -32,6 +32,11 @@ def load_shared(memory: tl.tensor, slot: tl.tensor, dtype: tl.constexpr, mask: t
 
 
 @triton.jit
+def load_shared_byte(memory: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("ld.shared.u8 $0, [$1];", "=r,r", [memory + place], tl.int32, False, 1)
+
+
+@triton.jit
 def store_shared(memory: tl.tensor, slot: tl.tensor, values: tl.tensor, mask: tl.tensor = None) -> None:
     wanted = 1 if mask is None else mask.to(tl.int32)
     if values.dtype.primitive_bitwidth == 64:

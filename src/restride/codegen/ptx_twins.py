@@ -15,6 +15,11 @@ def load_shared(memory: tl.tensor, slot: tl.tensor, dtype: tl.constexpr, mask: t
 
 
 @triton.jit
+def load_shared_byte(memory: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.load(memory.to(tl.pointer_type(tl.uint8)) + place).to(tl.int32)
+
+
+@triton.jit
 def store_shared(memory: tl.tensor, slot: tl.tensor, values: tl.tensor, mask: tl.tensor = None) -> None:
     tl.store(memory.to(tl.pointer_type(values.dtype)) + slot, values, mask=mask)
 

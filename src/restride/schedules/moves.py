@@ -8,6 +8,7 @@ from restride.ir.views import ZEROS
 from restride.schedules.copy.broadcast import broadcast_copy
 from restride.schedules.copy.move import flat_move, move_step
 from restride.schedules.copy.persistent import persistent_move
+from restride.schedules.copy.realigned import plan_realigned_transpose
 from restride.schedules.copy.transpose import transposing_tiling
 from restride.schedules.copy.unaligned import unaligned_tiling
 from restride.schedules.gather.blocked import blocked_gather
@@ -43,6 +44,7 @@ def plan_move(plan: Plan, node: Move) -> None:
         step = (
             persistent_move(node, backend)
             or broadcast_copy(node, backend)
+            or plan_realigned_transpose(plan, node)
             or _in_square_tiles(node, backend)
             or flat_move(node, backend)
         )

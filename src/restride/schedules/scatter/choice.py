@@ -18,8 +18,8 @@ from restride.schedules.scatter.entries import (
     in_place,
     max_collisions,
 )
-from restride.schedules.scatter.exact import plan_exact_sums, takes_exact_sums
 from restride.schedules.scatter.index_scan import index_scan_tiling, plan_index_scan
+from restride.schedules.scatter.integers import encoding_for, plan_integer_scatter
 from restride.schedules.scatter.pairwise import plan_pairwise
 from restride.schedules.scatter.store import plan_stores
 from restride.schedules.scatter.tables import plan_tables, tables_for
@@ -70,8 +70,8 @@ def plan_scatter(plan: Plan, node: ScatterReduce, deterministic: bool) -> None:
         plan_atomics(plan, node)
     elif scan:
         plan_segmented_scan(plan, node, scan)
-    elif takes_exact_sums(node, backend):
-        plan_exact_sums(plan, node)
+    elif encoding := encoding_for(node, backend):
+        plan_integer_scatter(plan, node, encoding)
     else:
         plan_sorted_scatter(plan, node, dense)
 

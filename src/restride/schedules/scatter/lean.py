@@ -3,7 +3,7 @@
 Note [Lean plans]
 If a call's scratch cannot be had, it is planned again without what only saves time, and then with its target cut into
 ever more parts, which use the same scratch in turn. Every guarantee but speed still holds. A sum that must repeat bit
-for bit therefore keeps its order: it is cut only between features, unless it is exact.
+for bit therefore keeps its order: it is cut only between features, unless its totals are integers.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from restride.schedules.plan import Plan
 from restride.schedules.scatter.atomics import plan_atomics
 from restride.schedules.scatter.choice import may_be_unordered, plan_scatter
 from restride.schedules.scatter.entries import colliding_axes, feature_axes, max_collisions
-from restride.schedules.scatter.exact import plan_exact_sums, round_exact
+from restride.schedules.scatter.integers import encoding_for, plan_integer_scatter
 from restride.schedules.scatter.pairwise import plan_pairwise
 from restride.schedules.scatter.store import plan_stores
 from restride.schedules.segment.reduce import chunk_length, plan_sorted_scatter, segmented_reduce
@@ -47,8 +47,9 @@ def plan_lean_scatter(plan: Plan, node: ScatterReduce, usual: Backend, determini
     length, is_simple = node.shape[node.axis], len(node.outputs) == 1
     if node.rounds and (deterministic or node.update.repeatable):
         plan_scatter(whole := plan.sibling(usual), node, deterministic)
-        if (last := whole.steps[-1].kernel) is round_exact:
-            schedule, axes = plan_exact_sums, (*axes, node.axis)
+        last, encoding = whole.steps[-1].kernel, encoding_for(node, usual)
+        if encoding and last is encoding.rounding:
+            schedule, axes = partial(plan_integer_scatter, encoding=encoding), (*axes, node.axis)
         elif last is segmented_reduce:
             backend, axes = backend.updated(chunk_length=chunk_length(node, usual)), feature_axes(node)
         else:
