@@ -176,8 +176,8 @@ def test_a_full_device_in_python_and_in_the_fast_path(dtype, reduce, much_memory
 
 @pytest.mark.gpu
 def test_a_full_device_leaves_the_operand_of_a_sum_that_must_repeat_as_it_was(much_memory):
-    base, index = rand(1 << 16, 8), ids(1 << 16, 1 << 24)
-    source, before = rand(1, 8).expand(len(index), 8), base.clone()
+    base, index = rand(1 << 16, 16), ids(1 << 16, 1 << 24)
+    source, before = rand(1, 16).expand(len(index), 16), base.clone()
     torch.use_deterministic_algorithms(True)
     with restride.use(), device_with(8 << 20), pytest.raises(torch.OutOfMemoryError):
         base.index_add_(0, index, source)

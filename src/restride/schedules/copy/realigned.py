@@ -19,11 +19,14 @@ from restride.schedules.plan import Plan
 
 WORDS, SECTOR = 32, 32  # of a staged line; bytes
 HEIGHT, WIDTH, WARPS = 4 * WORDS - 4, 4 * WORDS - SECTOR, 4  # a warp for each place in a word
+STAGED_BYTES = 4 * WORDS * (WORDS + 1) * 4
 LEAST_FILL = 45, 70  # percent of the tiles, below which it gains nothing; the second is for a target that takes words
 
 
 def plan_realigned_transpose(plan: Plan, node: Move) -> Step | None:
-    if not (plan.backend.toolchain.inline_ptx and isinstance(node, Copy)) or any(map(node.window, range(node.rank))):
+    if not plan.backend.toolchain.inline_ptx or plan.backend.thresholds.max_table_bytes < STAGED_BYTES:
+        return None
+    if not isinstance(node, Copy) or any(map(node.window, range(node.rank))):
         return None
     source, target, last = node.source, node.target, node.rank - 1
     down = next((axis for axis in range(last) if source.strides[axis] == 1), None)
@@ -39,7 +42,7 @@ def plan_realigned_transpose(plan: Plan, node: Move) -> Step | None:
         return None
     tiling = Tiling((down,), (last,), HEIGHT, WIDTH, WARPS, vector_rows="none")
     step = Step(realigned_transpose, node, tiling, columns=covered)
-    return step.given(**plan.shared_memory(16 * WORDS * (WORDS + 1)), DOWN=down, LAST=last)
+    return step.given(**plan.shared_memory(STAGED_BYTES), DOWN=down, LAST=last)
 
 
 def _fits_words(view: View, axis: int) -> bool:
