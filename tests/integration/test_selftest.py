@@ -2,17 +2,22 @@
 
 import os
 import re
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
-from harness import python
+from catalogue import CATALOGUE
+from harness import python, steps_of
 
-from restride.backends import detect
+from restride.backends import detect, shipped
 from restride.cli import main
+from restride.integrations.twins import twin
 from restride.ops import OPERATORS
 from restride.runtime import loader
 from restride.runtime.call import Call
 from restride.selftest import trials
+from restride.selftest.cases import AS_IF_LARGE, CASES, VARIANTS, Maker
 
 NAMES = [*OPERATORS, "gather_reduce", "groups", "terms", "drop-in", "bad index"]
 
@@ -26,6 +31,20 @@ def unforced_afterwards():
 
 def test_it_has_a_verdict_for_every_operator():
     assert sorted(trials.trials(detect.current(), detect.current_device())) == sorted(NAMES)
+
+
+def test_on_a_device_its_cases_reach_every_schedule():
+    """Planned on meta tensors, where `repeat_interleave` cannot count its runs."""
+    cases = [case for case in CASES if not case.program and case.operator != "repeat_interleave"]
+    unreached = {step for entry in CATALOGUE.values() for step in entry.schedule.split("+")}
+    profiles = [*product(["nvidia"], VARIANTS), *product(["amd", "metax", "mthreads", "kunlunxin"], VARIANTS[-2:])]
+    for (name, variant), case in product(profiles, cases):
+        if variant.dtype.is_floating_point or not case.only_floats:
+            backend = shipped(name).updated(**AS_IF_LARGE) if variant.as_if_large else shipped(name)
+            function = partial(twin(case.function or case.operator), **case.keyword)
+            arguments = case.build(Maker(variant, torch.device("meta"), trials.ROWS))
+            unreached -= {step.name for step in steps_of(function, arguments, backend, variant.deterministic)}
+    assert unreached == {"run_length_decode"}
 
 
 @pytest.mark.profiles

@@ -70,10 +70,10 @@ class Maker:
         """Small integers: their sum is exact in any order in fp32, and soon stalls in 16 bits."""
         return self._placed(shape, lambda whole: torch.randint(-3, 14, whole, generator=self.generator))
 
-    def ids(self, bound: int, *shape: int, least: int = 0) -> Tensor:
+    def ids(self, bound: int, *shape: int, least: int = 0, dtype: torch.dtype = torch.int64) -> Tensor:
         """Half of them are one id, so that an update that loses a race shows."""
         drawn = torch.randint(2 * least - bound, bound, shape, generator=self.generator)
-        return drawn.clamp(min=least).to(self.device)
+        return drawn.clamp(min=least).to(dtype).to(self.device)
 
     def distinct(self, bound: int, *shape: int) -> Tensor:
         """No id comes twice along the last axis, so no writes collide."""
@@ -112,6 +112,12 @@ def _columns(make: Maker) -> tuple[Any, ...]:
 def _elements(make: Maker, length: int, *more: Any) -> tuple[Any, ...]:
     lines = make.rows // 16
     return make.terms(lines, 40), 1, make.ids(40, lines, length), make.terms(lines, length), *more
+
+
+def _factors(make: Maker) -> tuple[Any, ...]:
+    """Two for each row, so that every product is exact."""
+    ids = make.distinct(make.rows, make.rows) // 2
+    return make.terms(make.rows // 2, 2), 0, ids, make.terms(make.rows, 2), "prod"
 
 
 def _table(make: Maker) -> Tensor:
@@ -203,8 +209,10 @@ def every_operation(make: Maker, dtype: torch.dtype) -> Tensor:
 CASES = (
     Case("gather", lambda m: (_table(m), 1, m.ids(m.width, m.rows, 40))),
     Case("gather", lambda m: (_table(m), 0, m.ids(m.rows, 40, m.width))),
-    Case("index_select", lambda m: (_table(m), 0, m.ids(m.rows, 2 * m.rows).cpu().int().to(m.device))),
+    Case("index_select", lambda m: (_table(m), 0, m.ids(m.rows, 2 * m.rows, dtype=torch.int32))),
     Case("index_select", lambda m: (_table(m), 1, m.ids(m.width, 50))),
+    Case("index_select", lambda m: (m.values(m.rows, 131), 1, m.ids(131, 150))),
+    Case("index_select", lambda m: (m.values(40, 4 * m.width), 0, m.ids(40, m.rows))),
     Case("index", lambda m: (_table(m), [m.ids(m.rows, 70, least=-m.rows)])),
     Case("index", lambda m: (_images(m), [None, m.ids(8, 9, 1), m.ids(6, 5)])),
     Case("take", lambda m: (_table(m), m.ids(m.rows * m.width, 300))),
@@ -212,12 +220,15 @@ CASES = (
     Case("masked_scatter", lambda m: (_table(m), m.mask(m.rows, m.width), m.values(m.rows * m.width))),
     Case("index_add", _rows),
     Case("index_add", _columns, {"alpha": 2}),
+    Case("index_add", lambda m: (m.terms(20, m.width), 0, m.ids(20, 9), m.terms(9, m.width))),
     Case("index_reduce", lambda m: _rows(m, "amax"), {"include_self": False}),
+    Case("index_reduce", _factors),
     Case("index_copy", lambda m: (_table(m), 0, m.distinct(m.rows, 50), m.values(50, m.width))),
     Case("index_fill", lambda m: (_table(m), 0, m.ids(m.rows, 30), 5)),
     Case("scatter", lambda m: (m.values(9, 90), 1, m.distinct(90, 9, 40), m.values(9, 40))),
     Case("scatter_add", lambda m: _elements(m, 150)),
     Case("scatter_add", lambda m: _elements(m, 6)),
+    Case("scatter_add", lambda m: (m.terms(2, 9000), 1, m.ids(9000, 2, m.rows), m.terms(2, m.rows))),
     Case("scatter_reduce", lambda m: _elements(m, 70, "mean"), only_floats=True),
     Case("index_put", lambda m: (m.terms(9, 7, 8), [m.ids(9, m.rows), m.ids(7, m.rows)], m.terms(m.rows, 8), True)),
     Case("put", lambda m: (m.terms(9, 20), m.ids(180, m.rows), m.terms(m.rows), True)),
@@ -242,6 +253,7 @@ CASES = (
         "reflection_pad2d_backward",
     ),
     Case("clone", lambda m: (_table(m).T,), {"memory_format": torch.contiguous_format}),
+    Case("clone", lambda m: (m.values(163, 121).T,), {"memory_format": torch.contiguous_format}),
     _dropped_in("embedding_bag", _pooled, lambda m: _bags(m, "mean")),
     _dropped_in("embedding_bag", _pooled, lambda m: _bags(m, "max")),
     _dropped_in("embedding_bag_backward", _gradient(_pooled), lambda m: _bags(m, "mean")),
