@@ -227,7 +227,7 @@ def test_no_call_waits_for_the_device(deterministic):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("length", [3, 20, 1100])
+@pytest.mark.parametrize("length", [3, 20, pytest.param(1100, marks=pytest.mark.sampled(3))])
 def test_lines_whose_entries_all_go_to_their_only_place(length, dtype, route):
     base, source = rand(17, 1, dtype=dtype), rand(17, length, dtype=dtype)
     for index in (ids(1, 17, length), ids(1, length).expand(17, -1)):

@@ -2,12 +2,14 @@
 
 import numpy
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 patch_language, numpy_type = interpreter._patch_lang, interpreter._get_np_dtype
 launch = interpreter.GridExecutor.__call__
-make_block_type = tl.block_type.__init__
-patched, numpy_types, block_types = set(), {}, {}
+make_block_type, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+broadcast = TritonSemantic.broadcast_impl_value
+patched, numpy_types, block_types, tensors = set(), {}, {}, {}
 
 
 def launch_afresh(self, *args, **kwargs):
@@ -33,6 +35,19 @@ def remembered_block_type(self, element_ty, shape):
         make_block_type(self, element_ty, shape)
         block_types[key] = dict(vars(self))
     vars(self).update(block_types[key])
+
+
+def remembered_tensor(self, handle, type):
+    if type.name not in tensors:
+        make_tensor(self, None, type)
+        tensors[type.name] = dict(vars(self))
+    vars(self).update(tensors[type.name], handle=handle, type=type)
+
+
+def broadcast_if_unlike(self, left, right):
+    if left.type.is_block() and right.type.is_block() and left.type.shape.values == right.type.shape.values:
+        return left, right
+    return broadcast(self, left, right)
 
 
 def combined(operation, inputs, left, right):
@@ -66,7 +81,8 @@ def scan_by_doubling(self, inputs):
 
 
 def install():
-    tl.block_type.__init__ = remembered_block_type
+    tl.block_type.__init__, tl.tensor.__init__ = remembered_block_type, remembered_tensor
+    TritonSemantic.broadcast_impl_value = broadcast_if_unlike
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter._patch_lang, interpreter._get_np_dtype = patch_once, remembered_type
     interpreter.ReduceOps.generic_reduce, interpreter.ScanOps.generic_scan = reduce_by_halves, scan_by_doubling
