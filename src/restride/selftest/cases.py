@@ -1,7 +1,7 @@
 """Calls of every operator, and the variants that each is tried in. They ask little of the device's own PyTorch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -80,6 +80,10 @@ class Maker:
         drawn = torch.rand(*shape[:-1], bound, generator=self.generator).argsort()[..., : shape[-1]]
         return drawn.contiguous().to(self.device)
 
+    def pairs(self) -> Tensor:
+        """An id for each row, and each of them twice."""
+        return self.distinct(self.rows, self.rows) // 2
+
     def mask(self, *shape: int) -> Tensor:
         return (torch.rand(shape, generator=self.generator) < 0.4).to(self.device)
 
@@ -116,7 +120,7 @@ def _elements(make: Maker, length: int, *more: Any) -> tuple[Any, ...]:
 
 def _factors(make: Maker) -> tuple[Any, ...]:
     """Two for each row, so that every product is exact."""
-    ids = make.distinct(make.rows, make.rows) // 2
+    ids = make.pairs()
     return make.terms(make.rows // 2, 2), 0, ids, make.terms(make.rows, 2), "prod"
 
 
@@ -178,7 +182,7 @@ def _dropped_in(
 
 def over_groups(make: Maker, dtype: torch.dtype) -> Tensor:
     """Each group has two equal entries, so every result is exact."""
-    x, ids = make.terms(make.rows // 2, make.width).to(dtype), make.distinct(make.rows, make.rows) // 2
+    x, ids = make.terms(make.rows // 2, make.width).to(dtype), make.pairs()
     x, size = x[ids], make.rows // 2
     shares = _gradient(restride.scatter_softmax)(x, ids, 0, size)
     results = shares, restride.scatter_std(x, ids, 0, size), restride.scatter_max(x, ids, 0, size)[0]
@@ -188,7 +192,7 @@ def over_groups(make: Maker, dtype: torch.dtype) -> Tensor:
 def with_gradients(function: Callable[..., Tensor], reduce: str, make: Maker, dtype: torch.dtype) -> Tensor:
     """`gather_reduce` or its like. An extreme is of two edges, so that a tie's shares are exact."""
     size = 20 if reduce == "sum" else make.rows // 2
-    target = make.ids(size, make.rows) if reduce == "sum" else make.distinct(make.rows, make.rows) // 2
+    target = make.ids(size, make.rows) if reduce == "sum" else make.pairs()
     # All positive, since PyTorch shares an extreme of 0 with the zeros that it starts from. Products fit 8 bits.
     x, weight = (terms.to(dtype).abs().clamp(min=1) for terms in (make.terms(20, make.width), make.terms(make.rows)))
     result = function(x.requires_grad_(), make.ids(20, make.rows), target, size, weight.requires_grad_(), reduce)
@@ -220,7 +224,7 @@ CASES = (
     Case("masked_scatter", lambda m: (_table(m), m.mask(m.rows, m.width), m.values(m.rows * m.width))),
     Case("index_add", _rows),
     Case("index_add", _columns, {"alpha": 2}),
-    Case("index_add", lambda m: (m.terms(20, m.width), 0, m.ids(20, 9), m.terms(9, m.width))),
+    Case("index_add", lambda m: _rows(replace(m, rows=9))),
     Case("index_reduce", lambda m: _rows(m, "amax"), {"include_self": False}),
     Case("index_reduce", _factors),
     Case("index_copy", lambda m: (_table(m), 0, m.distinct(m.rows, 50), m.values(50, m.width))),
