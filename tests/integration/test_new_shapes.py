@@ -147,7 +147,7 @@ def test_a_call_is_handed_back_at_any_new_size_and_served_from_the_threshold_on(
 
 def test_a_16_bit_sum_is_not_handed_back_because_a_like_call_was():
     with restride.use(min_bytes=2**40), restride.record() as calls, asked() as overloads:
-        for size in SIZES:
+        for size in (36, 44, 52, 60):  # which take one schedule on a GPU too
             for step in (4, 2):  # two windows overlap, and then four
                 torch.ops.aten.unfold_backward(rand(size, 8).half(), [(size - 1) * step + 8], 0, 8, step)
             for dtype in (torch.float32, torch.float16):
